@@ -1,0 +1,74 @@
+// Where each token's rotation comes from.
+#pragma once
+
+#include "custom_ops/kernels/types.h"
+
+namespace fused_rope {
+
+// kHalf pairs element i of the window with element i + width / 2; kAdjacent pairs 2i with 2i + 1.
+enum class Pairing : int { kHalf, kAdjacent };
+
+// A token's position is `offset` plus its id or, without ids, plus its index in the sequence.
+struct Positions {
+  const void* ids;
+  bool ids_are_64_bit;
+  int axes;
+  int64_t axis_stride;
+  int64_t batch_stride;
+  int64_t seq_stride;
+  int64_t offset;
+
+  FUSED_ROPE_INLINE int64_t At(Token token, int axis = 0) const {
+    int64_t id = token.seq;
+    if (ids != nullptr) {
+      const int64_t i = axis * axis_stride + token.batch * batch_stride + token.seq * seq_stride;
+      id = ids_are_64_bit ? static_cast<const int64_t*>(ids)[i]
+                          : static_cast<const int32_t*>(ids)[i];
+    }
+    return static_cast<int64_t>(static_cast<uint64_t>(id) + offset);  // Unsigned: any id is safe.
+  }
+};
+
+// One row per position, one column per element of the rotary window.
+struct Table {
+  const void* data;
+  int64_t batch_stride;
+  int64_t row_stride;
+  int64_t column_stride;
+
+  FUSED_ROPE_INLINE int64_t RowOffset(Token token, int64_t row) const {
+    return token.batch * batch_stride + row * row_stride;
+  }
+};
+
+enum class AngleSource : int {
+  kCosSin,       // Tables `cos` and `sin`.
+  kRadians,      // The table `radians`.
+  kFrequencies,  // angle[pair] = sum over axes of position[axis] * frequencies[axis][pair].
+  kBase,         // angle[pair] = position * base^(-2 * pair / width).
+};
+
+struct Angles {
+  AngleSource source;
+  Positions positions;
+
+  Table cos;
+  Table sin;
+  Table radians;
+  int64_t table_rows;
+  bool tables_are_wide;  // Entries have the arithmetic type, not the data's. Always for kRadians.
+
+  const double* frequencies;  // Contiguous [positions.axes, pairs], in radians per position.
+  double log2_ratio;          // kBase: log2 of the ratio of each frequency to the one before.
+  double amplitude;           // kFrequencies and kBase: multiplies cos and sin.
+
+  FUSED_ROPE_INLINE bool ReadsTables() const {
+    return source == AngleSource::kCosSin || source == AngleSource::kRadians;
+  }
+  FUSED_ROPE_INLINE bool HasRow(int64_t row) const { return row >= 0 && row < table_rows; }
+};
+
+// Angles are reduced as float64 turns, whose fraction is exact. That keeps far positions accurate.
+constexpr double kTurnsPerRadian = 0.15915494309189533577;
+
+}  // namespace fused_rope

@@ -1,0 +1,44 @@
+// Threads and instruction sets, both chosen at run time.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+namespace fused_rope::cpu {
+
+// FUSED_ROPE_NUM_THREADS, or else the CPUs that this process may run on.
+int MaxThreads();
+
+// False if the CPU lacks AVX2 or FUSED_ROPE_DISABLE_AVX2 is set.
+bool UsesAvx2();
+
+using RangeBody = std::function<void(int64_t begin, int64_t end)>;
+
+// Covers [0, count) with ranges, on as many threads as the bytes are worth.
+void RunOnThreads(int64_t count, int64_t bytes_per_item, const RangeBody& body);
+
+// `flatten` inlines the whole body here, which compiles a copy of it for this instruction set.
+template <typename Body>
+__attribute__((flatten)) void RunBaseline(const Body& body, int64_t begin, int64_t end) {
+  body(begin, end);
+}
+
+#ifdef __x86_64__
+template <typename Body>
+__attribute__((flatten, target("avx2"))) void RunAvx2(const Body& body, int64_t begin,
+                                                      int64_t end) {
+  body(begin, end);
+}
+#endif
+
+template <typename Body>
+void ParallelFor(int64_t count, int64_t bytes_per_item, const Body& body) {
+  RunOnThreads(count, bytes_per_item, [&](int64_t begin, int64_t end) {
+#ifdef __x86_64__
+    if (UsesAvx2()) return RunAvx2(body, begin, end);
+#endif
+    RunBaseline(body, begin, end);
+  });
+}
+
+}  // namespace fused_rope::cpu

@@ -1,0 +1,149 @@
+// The cosines and sines of one slot of one token, from any angle source.
+//
+// A thread calls Fetch if its slot rotates, loads its data, calls Finish, and reads pairs by index.
+// Fetch only starts loads and Finish computes, so both hide behind the wait for the data. Blocks
+// are shaped [slots, rows of heads, tokens].
+#pragma once
+
+#include <cmath>
+
+#include "custom_ops/kernels/angles.h"
+#include "custom_ops/kernels/cuda/slot.cuh"
+
+namespace fused_rope::cuda {
+
+// Four numbers and not two, because callers pass tables whose entries differ within a pair.
+template <typename Real>
+struct alignas(16) PairCoefficients {
+  Real cos_a, sin_a, cos_b, sin_b;
+
+  template <bool kTransposed>
+  __device__ void Rotate(Real a, Real b, Real& out_a, Real& out_b) const {
+    out_a = fma(a, cos_a, b * (kTransposed ? sin_b : -sin_a));
+    out_b = fma(b, cos_b, a * (kTransposed ? -sin_a : sin_b));
+  }
+};
+
+// Each thread reads its own entries. Other heads find them in L1, and no barrier is needed.
+template <typename Entry, typename Layout>
+class TableCoefficients {
+ public:
+  using Real = RealFor<Entry>;
+  static constexpr int kSharedBytesPerSlot = 0;
+
+  __device__ void Fetch(const Angles& angles, Token token, uint32_t slot, uint32_t pairs) {
+    const int64_t row = angles.positions.At(token);
+    if (angles.HasRow(row)) {
+      cos_ = Read(angles.cos, token, row, Layout::Columns(slot, pairs));
+      sin_ = Read(angles.sin, token, row, Layout::Columns(slot, pairs));
+    } else {
+      Real nans[2 * Layout::kWidth];
+      for (Real& value : nans) value = NAN;
+      cos_ = sin_ = Entries::Rounded(nans);
+    }
+  }
+
+  __device__ void Finish(const Angles&, Token, uint32_t, uint32_t, bool) const {}
+
+  __device__ PairCoefficients<Real> operator[](int i) const {
+    return {cos_[Layout::A(i)], sin_[Layout::A(i)], cos_[Layout::B(i)], sin_[Layout::B(i)]};
+  }
+
+ private:
+  using Entries = Slot<Entry, Layout::kWidth>;
+
+  __device__ static Entries Read(const Table& table, Token token, int64_t row, uint2 columns) {
+    const auto* entries = static_cast<const Entry*>(table.data) + table.RowOffset(token, row);
+    return Entries::Read(entries, columns, table.column_stride);
+  }
+
+  Entries cos_, sin_;
+};
+
+template <typename T, int kWidth>
+bool TablesAreAligned(const Angles& angles) {
+  const auto aligned = [&](const Table& table) {
+    const Strides strides{table.batch_stride, table.row_stride, 0, table.column_stride};
+    return angles.tables_are_wide ? IsAligned<RealFor<T>, kWidth>(table.data, strides)
+                                  : IsAligned<T, kWidth>(table.data, strides);
+  };
+  return angles.source != AngleSource::kCosSin || (aligned(angles.cos) && aligned(angles.sin));
+}
+
+// The threads that hold a slot of a token split its trigonometry and meet in shared memory.
+template <typename T, typename Layout>
+class ComputedCoefficients {
+ public:
+  using Real = RealFor<T>;
+  using Pair = PairCoefficients<Real>;
+  static constexpr int kSharedBytesPerSlot = Layout::kWidth * sizeof(Pair);
+
+  __device__ void Fetch(const Angles&, Token, uint32_t, uint32_t) const {}
+
+  __device__ void Finish(const Angles& angles, Token token, uint32_t slot, uint32_t pairs,
+                         bool rotates) const {
+    if (rotates) Compute(angles, token, slot, pairs);
+    __syncthreads();
+  }
+
+  __device__ Pair operator[](int i) const { return Shared(i); }
+
+ private:
+  __device__ static void Compute(const Angles& angles, Token token, uint32_t slot, uint32_t pairs) {
+    const int64_t position = angles.positions.At(token);
+    const auto fill = [&](auto coefficients_of) {
+#pragma unroll 1
+      for (uint32_t i = threadIdx.y; i < Layout::kWidth; i += blockDim.y) {
+        Shared(i) = coefficients_of(Layout::Pair(slot, i, pairs));
+      }
+    };
+    // Choosing outside the loop keeps only one source's state in registers.
+    if (angles.source == AngleSource::kBase) {
+      fill([&](uint32_t pair) {
+        return Turning(position * exp2(pair * angles.log2_ratio), angles.amplitude);
+      });
+    } else if (angles.source == AngleSource::kFrequencies) {
+      fill([&](uint32_t pair) {
+        double radians = position * angles.frequencies[pair];
+#pragma unroll 1
+        for (int axis = 1; axis < angles.positions.axes; ++axis) {
+          radians += angles.positions.At(token, axis) * angles.frequencies[axis * pairs + pair];
+        }
+        return Turning(radians, angles.amplitude);
+      });
+    } else if (!angles.HasRow(position)) {
+      fill([](uint32_t) { return Pair{NAN, NAN, NAN, NAN}; });
+    } else {
+      const Table& table = angles.radians;
+      const Real* row = static_cast<const Real*>(table.data) + table.RowOffset(token, position);
+      fill([&](uint32_t pair) {
+        const uint2 columns = SlotLayout<1, Layout::kPairing>::Columns(pair, pairs);
+        const auto radians = Slot<Real, 1>::Read(row, columns, table.column_stride);
+        const Pair a = Turning(radians[0], 1);
+        const Pair b = radians[1] == radians[0] ? a : Turning(radians[1], 1);
+        return Pair{a.cos_a, a.sin_a, b.cos_b, b.sin_b};
+      });
+    }
+  }
+
+  // Slots vary fastest, so neither writing nor reading has bank conflicts.
+  __device__ static Pair& Shared(uint32_t i) {
+    extern __shared__ uint4 shared_memory[];
+    const uint32_t row = threadIdx.z * Layout::kWidth + i;
+    return reinterpret_cast<Pair*>(shared_memory)[row * blockDim.x + threadIdx.x];
+  }
+
+  __device__ static Pair Turning(double radians, Real amplitude) {
+    const double turns = radians * kTurnsPerRadian;
+    const Real half_turns = 2 * static_cast<Real>(turns - rint(turns));
+    Real cos, sin;
+    if constexpr (std::is_same_v<Real, float>) {
+      sincospif(half_turns, &sin, &cos);
+    } else {
+      sincospi(half_turns, &sin, &cos);
+    }
+    return {amplitude * cos, amplitude * sin, amplitude * cos, amplitude * sin};
+  }
+};
+
+}  // namespace fused_rope::cuda

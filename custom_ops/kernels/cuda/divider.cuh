@@ -1,0 +1,28 @@
+// Division by a number known at launch, as a multiplication and a shift.
+#pragma once
+
+#include <cstdint>
+
+namespace fused_rope::cuda {
+
+// Granlund and Montgomery's round-up method: exact for operands below 2^31.
+class Divider {
+ public:
+  Divider() = default;
+  explicit Divider(uint32_t divisor) : divisor_(divisor) {
+    while ((1u << shift_) < divisor) ++shift_;
+    multiplier_ = (uint64_t{(1u << shift_) - divisor} << 32) / divisor + 1;
+  }
+
+  __device__ uint32_t Quotient(uint32_t n) const {
+    return (__umulhi(n, multiplier_) + n) >> shift_;
+  }
+  __device__ uint32_t Remainder(uint32_t n) const { return n - Quotient(n) * divisor_; }
+
+ private:
+  uint32_t divisor_ = 1;
+  uint32_t multiplier_ = 1;
+  uint32_t shift_ = 0;
+};
+
+}  // namespace fused_rope::cuda

@@ -1,0 +1,101 @@
+// Consecutive elements that move in as few memory instructions as their size allows.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <type_traits>
+
+#include "custom_ops/kernels/types.h"
+
+namespace fused_rope::cuda {
+
+constexpr int kMaxAccessBytes = 16;
+
+template <typename T, int kWidth>
+constexpr int kVectorAlignment =
+    sizeof(T) * kWidth < kMaxAccessBytes ? sizeof(T) * kWidth : kMaxAccessBytes;
+
+template <typename T, int kWidth, bool kTwoPerWord = (sizeof(T) == 2 && kWidth > 1)>
+struct alignas(kVectorAlignment<T, kWidth>) Vector {
+  using Real = RealFor<T>;
+  T elements[kWidth];
+
+  __device__ Real operator[](int i) const { return static_cast<Real>(elements[i]); }
+
+  __device__ static Vector Rounded(const Real* values) {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) result.elements[i] = static_cast<T>(values[i]);
+    return result;
+  }
+};
+
+// 16-bit elements stay two to a register until they are used, and are rounded two at a time.
+template <typename T, int kWidth>
+struct alignas(kVectorAlignment<T, kWidth>) Vector<T, kWidth, true> {
+  uint32_t words[kWidth / 2];
+
+  __device__ float operator[](int i) const {
+    const uint32_t word = words[i / 2];
+    if constexpr (std::is_same_v<T, __half>) {
+      return i % 2 ? __high2float(BitCast<__half2>(word)) : __low2float(BitCast<__half2>(word));
+    } else {
+      return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
+    }
+  }
+
+  __device__ static Vector Rounded(const float* values) {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kWidth; i += 2) {
+      if constexpr (std::is_same_v<T, __half>) {
+        result.words[i / 2] = BitCast<uint32_t>(__floats2half2_rn(values[i], values[i + 1]));
+      } else {
+        result.words[i / 2] = BitCast<uint32_t>(__floats2bfloat162_rn(values[i], values[i + 1]));
+      }
+    }
+    return result;
+  }
+};
+
+// Whether every head of a tensor can be read as vectors.
+template <typename T, int kWidth>
+bool IsAligned(const void* data, const Strides& strides) {
+  return reinterpret_cast<uintptr_t>(data) % kVectorAlignment<T, kWidth> == 0 &&
+         strides.element == 1 && (strides.batch | strides.seq | strides.head) % kWidth == 0;
+}
+
+template <int kBytes>
+using AccessType = std::conditional_t<
+    kBytes == 16, uint4,
+    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+
+// Built-in vector types, because the compiler is free to split the copy of a struct.
+template <typename V>
+struct Accesses {
+  AccessType<alignof(V)> parts[sizeof(V) / alignof(V)];
+};
+
+template <int kWidth, typename T>
+__device__ Vector<T, kWidth> Load(const T* from) {
+  using V = Vector<T, kWidth>;
+  Accesses<V> bits;
+#pragma unroll
+  for (int i = 0; i < sizeof(V) / alignof(V); ++i) {
+    bits.parts[i] = reinterpret_cast<const AccessType<alignof(V)>*>(from)[i];
+  }
+  return BitCast<V>(bits);
+}
+
+template <int kWidth, typename T>
+__device__ void Store(T* to, const Vector<T, kWidth>& vector) {
+  using V = Vector<T, kWidth>;
+  const auto bits = BitCast<Accesses<V>>(vector);
+#pragma unroll
+  for (int i = 0; i < sizeof(V) / alignof(V); ++i) {
+    reinterpret_cast<AccessType<alignof(V)>*>(to)[i] = bits.parts[i];
+  }
+}
+
+}  // namespace fused_rope::cuda

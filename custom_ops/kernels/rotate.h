@@ -1,0 +1,53 @@
+// out = x * cos + turn(x) * sin on a window of each head, where turn(a, b) = (-b, a).
+#pragma once
+
+#include "custom_ops/kernels/angles.h"
+#include "custom_ops/kernels/types.h"
+
+struct CUstream_st;
+
+namespace fused_rope {
+
+constexpr int kMaxOperands = 3;
+constexpr int kMaxHeadExtent = 1 << 22;  // Of heads and of head_dim: what one CUDA grid spans.
+
+// One of q, k and v. Unless the rotation is in place, `in` and `out` do not overlap.
+struct Operand {
+  const void* in;
+  void* out;
+  Strides in_strides;
+  Strides out_strides;
+  int heads;
+};
+
+struct RotateParams {
+  DType dtype;
+  int64_t batch;
+  int64_t seq;
+  int head_dim;
+  Operand operands[kMaxOperands];  // Unused ones have no heads.
+
+  Angles angles;
+  Pairing pairing;
+  int rotary_start;
+  int rotary_dim;
+
+  bool transposed;  // Apply the transpose, g * cos - turn(g * sin), which is the gradient.
+  bool in_place;    // `in` is `out`, so nothing outside the window needs copying.
+
+  // Kernels walk the tokens in the order in which the first operand stores them.
+  bool SeqIsOutermost() const { return operands[0].in_strides.seq > operands[0].in_strides.batch; }
+};
+
+// Both need at least one element to rotate.
+namespace cpu {
+// Every position must have its row in the tables.
+void Rotate(const RotateParams& params);
+}  // namespace cpu
+
+namespace cuda {
+// One launch, on the current device. A position outside the tables turns its token's window to NaN.
+void Rotate(const RotateParams& params, CUstream_st* stream);
+}  // namespace cuda
+
+}  // namespace fused_rope

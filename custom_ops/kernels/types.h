@@ -1,0 +1,68 @@
+// Element types and addressing, shared by the CPU and CUDA kernels.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define FUSED_ROPE_INLINE __host__ __device__ __forceinline__
+#else
+#define FUSED_ROPE_INLINE inline
+#endif
+
+namespace fused_rope {
+
+enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };
+
+// The type that arithmetic on elements of type T is done in.
+template <typename T>
+using RealFor = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <typename T>
+struct TypeTag {
+  using Type = T;
+};
+
+// Calls `body` with the TypeTag of `dtype`. Each back end brings its own 16-bit types.
+template <typename Float16, typename BFloat16, typename Body>
+auto DispatchDType(DType dtype, Body&& body) {
+  if (dtype == DType::kFloat16) return body(TypeTag<Float16>{});
+  if (dtype == DType::kBFloat16) return body(TypeTag<BFloat16>{});
+  if (dtype == DType::kFloat32) return body(TypeTag<float>{});
+  return body(TypeTag<double>{});
+}
+
+template <typename To, typename From>
+FUSED_ROPE_INLINE To BitCast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(to));
+  return to;
+}
+
+template <typename Int>
+FUSED_ROPE_INLINE constexpr Int CeilDiv(Int n, Int d) {
+  return (n + d - 1) / d;
+}
+
+// Narrow coordinates halve the instructions that an address costs. Offsets are still 64-bit.
+constexpr int64_t kMaxTokens = INT32_MAX;
+struct Token {
+  uint32_t batch;
+  uint32_t seq;
+};
+
+// In elements. A layout or a view is nothing but a choice of these.
+struct Strides {
+  int64_t batch;
+  int64_t seq;
+  int64_t head;
+  int64_t element;
+
+  FUSED_ROPE_INLINE int64_t Offset(Token token, uint32_t head_index) const {
+    return token.batch * batch + token.seq * seq + head_index * head;
+  }
+};
+
+}  // namespace fused_rope
