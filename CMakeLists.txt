@@ -1,0 +1,60 @@
+cmake_minimum_required(VERSION 3.24)
+project(fused_rope_paddle LANGUAGES CXX)
+
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Threads REQUIRED)
+include(cmake/Paddle.cmake)
+
+option(FUSED_ROPE_COMPILE_CUDA "Compile the CUDA code even for a Paddle that cannot load it" OFF)
+option(FUSED_ROPE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CUDA_STANDARD 17)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${FUSED_ROPE_WERROR})
+set(CMAKE_INSTALL_RPATH "$ORIGIN")  # Paddle's own libraries are loaded before ours.
+include_directories(.)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+
+if(PADDLE_HAS_CUDA OR FUSED_ROPE_COMPILE_CUDA)
+  include(cmake/Cuda.cmake)
+endif()
+
+# Kernels know nothing of Paddle.
+add_library(kernels STATIC custom_ops/kernels/cpu/rotate.cc custom_ops/kernels/cpu/runtime.cc)
+target_link_libraries(kernels PUBLIC Threads::Threads)
+# Without contraction every CPU gives the same bits. The other two let loops with rint vectorise.
+target_compile_options(kernels PRIVATE
+  "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
+
+# The ops and their rules need no Python, so that C++ inference can load them too.
+add_library(fused_rope_ops SHARED
+  custom_ops/device.cc
+  custom_ops/tensors.cc
+  custom_ops/rotate/op.cc
+  custom_ops/rotate/run.cc
+  custom_ops/rotate/signature.cc)
+target_link_libraries(fused_rope_ops PRIVATE kernels PUBLIC Paddle::Paddle)
+
+if(PADDLE_HAS_SPMD)
+  target_sources(fused_rope_ops PRIVATE spmd_rules/mapping.cc spmd_rules/rotate.cc)
+  target_compile_definitions(fused_rope_ops PRIVATE FUSED_ROPE_WITH_SPMD)
+endif()
+
+if(CMAKE_CUDA_COMPILER_LOADED)
+  target_sources(kernels PRIVATE custom_ops/kernels/cuda/rotate.cu)
+  # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
+  set_source_files_properties(custom_ops/device.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)
+  target_include_directories(fused_rope_ops SYSTEM PRIVATE ${FUSED_ROPE_CUDA_INCLUDES})
+endif()
+
+Python_add_library(_native MODULE WITH_SOABI custom_ops/bindings.cc)  # Paddle ships pybind11.
+target_link_libraries(_native PRIVATE fused_rope_ops "${PADDLE_ROOT}/base/libpaddle.so")
+set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)
+
+configure_file(cmake/build_info.json.in build_info.json)
+install(TARGETS fused_rope_ops _native LIBRARY DESTINATION .)
+install(FILES "${CMAKE_BINARY_DIR}/build_info.json" DESTINATION .)

@@ -1,0 +1,53 @@
+#include "custom_ops/device.h"
+
+#include <cstring>
+
+#include "custom_ops/errors.h"
+
+#ifdef PADDLE_WITH_CUDA
+#include "custom_ops/kernels/cuda/check.h"
+#endif
+
+namespace fused_rope {
+
+Device::Device(const paddle::Tensor& tensor, const char* name) {
+#ifdef PADDLE_WITH_CUDA
+  if (tensor.is_gpu()) {
+    gpu_ = tensor.place().GetDeviceId();
+    cuda::Check(cudaGetDevice(&previous_gpu_), "name the current device");
+    if (gpu_ != previous_gpu_) cuda::Check(cudaSetDevice(gpu_), "select the tensor's device");
+    stream_ = tensor.stream();  // Of the current device, so only now.
+    return;
+  }
+  constexpr char kDevices[] = "the CPU or a CUDA GPU";
+#else
+  constexpr char kDevices[] = "the CPU, since this build has no CUDA kernels";
+#endif
+  Require(tensor.is_cpu(), name, " must be on ", kDevices, ", got ", tensor.place());
+}
+
+Device::~Device() {
+#ifdef PADDLE_WITH_CUDA
+  if (gpu_ != previous_gpu_) cudaSetDevice(previous_gpu_);  // A failure here would be sticky.
+#endif
+}
+
+void Device::Run(const RotateParams& params) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::Rotate(params, stream_);
+#endif
+  cpu::Rotate(params);
+}
+
+void Device::FillWithZeros(paddle::Tensor& contiguous) const {
+  const size_t bytes = contiguous.numel() * phi::SizeOf(contiguous.dtype());
+  if (bytes == 0) return;
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) {
+    return cuda::Check(cudaMemsetAsync(contiguous.data(), 0, bytes, stream_), "write zeros");
+  }
+#endif
+  std::memset(contiguous.data(), 0, bytes);
+}
+
+}  // namespace fused_rope

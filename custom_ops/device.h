@@ -1,0 +1,29 @@
+// Runs kernels where a tensor lies. This is the only glue that knows about CUDA.
+#pragma once
+
+#include "custom_ops/kernels/rotate.h"
+#include "paddle/phi/api/include/tensor.h"
+
+namespace fused_rope {
+
+// Makes the tensor's GPU current while it lives. Raises for a device that this build cannot use.
+class Device {
+ public:
+  Device(const paddle::Tensor& tensor, const char* name);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  ~Device();
+
+  bool is_gpu() const { return gpu_ >= 0; }
+
+  // On a GPU these only queue work, on Paddle's current stream.
+  void Run(const RotateParams& params) const;
+  void FillWithZeros(paddle::Tensor& contiguous) const;
+
+ private:
+  int gpu_ = -1;
+  int previous_gpu_ = -1;
+  CUstream_st* stream_ = nullptr;
+};
+
+}  // namespace fused_rope

@@ -1,0 +1,38 @@
+// Where Paddle calls a registered op. Its typed wrappers need one function per arity and hide empty
+// inputs, so the ops take its untyped arguments instead.
+#pragma once
+
+#include <vector>
+
+#include "custom_ops/errors.h"
+#include "paddle/phi/api/ext/op_meta_info.h"
+#include "paddle/phi/core/enforce.h"
+
+namespace fused_rope {
+
+// In a static program, any exception but Paddle's own aborts the process.
+template <typename Body>
+auto WithPaddleErrors(Body&& body) {
+  try {
+    return body();
+  } catch (const TypeError& error) {
+#if FUSED_ROPE_PADDLE_MAJOR >= 3
+    PADDLE_THROW(phi::errors::InvalidType("%s", error.what()));
+#else
+    PADDLE_THROW(phi::errors::InvalidArgument("%s", error.what()));
+#endif
+  } catch (const std::logic_error& error) {
+    PADDLE_THROW(phi::errors::InvalidArgument("%s", error.what()));
+  } catch (const std::runtime_error& error) {
+    PADDLE_THROW(phi::errors::External("%s", error.what()));
+  }
+}
+
+inline void SetOutputs(paddle::CustomOpKernelContext* context,
+                       const std::vector<paddle::Tensor>& outputs) {
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    paddle::AssignTensorImpl(outputs[i], context->AllMutablePlainOutput()->at(i));
+  }
+}
+
+}  // namespace fused_rope

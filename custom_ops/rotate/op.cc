@@ -1,0 +1,88 @@
+// Registers fused_rope_q, fused_rope_qk and fused_rope_qkv, each with two orders of gradient.
+// There is an op per arity because an absent output breaks backward in static programs.
+#include "custom_ops/op_boundary.h"
+#include "custom_ops/rotate/run.h"
+
+#ifdef FUSED_ROPE_WITH_SPMD
+#include "spmd_rules/rotate.h"
+#endif
+
+namespace fused_rope {
+namespace {
+
+using Context = paddle::CustomOpKernelContext;
+using Attributes = std::vector<paddle::any>;
+using Dims = std::vector<int64_t>;
+
+void Forward(Context* context) {
+  WithPaddleErrors([&] {
+    const Rotation rotation = Rotation::Parse(context->Attrs());
+    SetOutputs(context, Rotate(*context->AllMutableInput(), rotation, Direction::kForward));
+  });
+}
+
+// The rotation is linear: its gradient is its transpose, and the gradient of that is itself.
+template <Direction kDirection>
+void Backward(Context* context) {
+  WithPaddleErrors([&] {
+    const Rotation rotation = Rotation::Parse(context->Attrs());
+    const auto heads = context->AttrAt<std::vector<int>>(kHeadsAttribute);
+    SetOutputs(context, RotateGradients(*context->AllMutableInput(), rotation, kDirection, heads));
+  });
+}
+
+// Checks nothing, because Paddle aborts on any exception while it builds a static program. The
+// kernel checks every call, and Python asks for the same checks before it adds the op.
+std::vector<Dims> InferShapes(const std::vector<Dims>& inputs,
+                              const std::vector<std::vector<Dims>>&, const Attributes&) {
+  return {inputs.begin(), inputs.end() - kAngleInputs};
+}
+
+std::vector<phi::DataType> InferDTypes(const std::vector<phi::DataType>& inputs,
+                                       const std::vector<std::vector<phi::DataType>>&,
+                                       const Attributes&) {
+  return {inputs.begin(), inputs.end() - kAngleInputs};
+}
+
+std::vector<std::string> Names(int operands, const std::string& suffix) {
+  std::vector<std::string> names;
+  for (int i = 0; i < operands; ++i) names.push_back(kOperandNames[i] + suffix);
+  return names;
+}
+
+// Order 0 is the op, 1 its gradient, 2 the gradient of that.
+void Register(const std::string& name, int operands, int order) {
+  const std::string in = "", out = "_out", grad = paddle::kGradTensorSuffix;
+  const std::string suffixes[3][2] = {
+      {in, out}, {out + grad, in + grad}, {in + grad + grad, out + grad + grad}};
+  const paddle::KernelFunc kernels[3] = {Forward, Backward<Direction::kTransposed>,
+                                         Backward<Direction::kForward>};
+
+  std::vector<std::string> inputs = Names(operands, suffixes[order][0]);
+  for (const char* input : kAngleInputNames) inputs.push_back(paddle::Optional(input));
+  paddle::OpMetaInfoBuilder op(std::string(name), order);
+  op.Inputs(std::move(inputs))
+      .Outputs(Names(operands, suffixes[order][1]))
+      .Attrs(std::vector<std::string>(kRotationAttributes))
+      .SetKernelFn(kernels[order])
+      .SetInferShapeFn(InferShapes);
+#ifdef FUSED_ROPE_WITH_SPMD
+  op.SetInferDtypeFn(InferDTypes)
+      .SetInferSpmdFn(order == 0 ? spmd::RotateRule : spmd::RotateGradRule);
+  if (order == 0) spmd::RegisterRotateRules(name, operands);
+#else
+  if (order == 0) op.SetInferDtypeFn(InferDTypes);  // Paddle 2.6 refuses one for a gradient.
+#endif
+}
+
+[[maybe_unused]] const bool kRegistered = [] {
+  std::string name = "fused_rope_";
+  for (int operands = 1; operands <= kMaxOperands; ++operands) {
+    name += kOperandNames[operands - 1];
+    for (int order = 0; order <= 2; ++order) Register(name, operands, order);
+  }
+  return true;
+}();
+
+}  // namespace
+}  // namespace fused_rope

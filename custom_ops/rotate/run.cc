@@ -1,0 +1,206 @@
+#include "custom_ops/rotate/run.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "custom_ops/device.h"
+#include "custom_ops/errors.h"
+
+namespace fused_rope {
+namespace {
+
+using phi::DataType;
+using AngleTensors = std::array<const Tensor*, kAngleInputs>;
+
+size_t OperandCount(const std::vector<Tensor>& inputs) { return inputs.size() - kAngleInputs; }
+
+void CheckAngleDTypes(const AngleTensors& inputs, DataType data) {
+  const auto [cos, sin, radians, frequencies, ids] = inputs;
+  const DataType real = data == DataType::FLOAT64 ? data : DataType::FLOAT32;
+  if (cos) {
+    Require<TypeError>(cos->dtype() == data || cos->dtype() == real, "cos must have q's dtype, ",
+                       data, data == real ? "" : ", or float32", ", got ", cos->dtype());
+    Require<TypeError>(sin->dtype() == cos->dtype(), "sin must have the dtype of cos, ",
+                       cos->dtype(), ", got ", sin->dtype());
+  }
+  if (radians) {
+    Require<TypeError>(radians->dtype() == real, "radians must be ", real, ", got ",
+                       radians->dtype());
+  }
+  if (frequencies) {
+    Require<TypeError>(frequencies->dtype() == DataType::FLOAT64,
+                       "frequencies must be float64, got ", frequencies->dtype());
+  }
+  if (ids) {
+    Require<TypeError>(ids->dtype() == DataType::INT32 || ids->dtype() == DataType::INT64,
+                       "position_ids must be int32 or int64, got ", ids->dtype());
+  }
+}
+
+Strides StridesOf(const Tensor& tensor, const Layout& layout) {
+  return {layout.batch < 0 ? 0 : StrideOf(tensor, layout.batch), StrideOf(tensor, layout.seq),
+          StrideOf(tensor, layout.heads), StrideOf(tensor, layout.rank - 1)};
+}
+
+Table TableOf(const Tensor* tensor) {
+  if (!tensor) return {};
+  const Shape shape{tensor->dims()};
+  return {DataOf(*tensor), shape.rank() == 4 ? StrideOf(*tensor, 0) : 0,
+          StrideOf(*tensor, RowDim(shape)), StrideOf(*tensor, shape.rank() - 1)};
+}
+
+Positions PositionsOf(const Tensor* ids, int axes, int64_t offset) {
+  if (!ids) return {nullptr, false, axes, 0, 0, 0, offset};
+  const int rank = ids->dims().size();
+  const auto stride = [&](int from_end) {
+    return from_end > rank ? 0 : StrideOf(*ids, rank - from_end);
+  };
+  return {DataOf(*ids), ids->dtype() == DataType::INT64, axes, stride(3), stride(2), stride(1),
+          offset};
+}
+
+Angles AnglesOf(const AngleTensors& inputs, const Rotation& rotation, DataType data, int width) {
+  const auto [cos, sin, radians, frequencies, ids] = inputs;
+  Angles angles{};
+  angles.positions = PositionsOf(ids, frequencies ? frequencies->dims()[0] : 1, rotation.offset);
+  angles.amplitude = rotation.amplitude;
+  if (const Tensor* table = cos ? cos : radians) {
+    angles.source = cos ? AngleSource::kCosSin : AngleSource::kRadians;
+    angles.cos = TableOf(cos);
+    angles.sin = TableOf(sin);
+    angles.radians = TableOf(radians);
+    angles.table_rows = table->dims()[RowDim({table->dims()})];
+    angles.tables_are_wide = table->dtype() != data;
+  } else if (frequencies) {
+    const int64_t axis_stride = StrideOf(*frequencies, 0), pair_stride = StrideOf(*frequencies, 1);
+    Require((angles.positions.axes == 1 || axis_stride == width / 2) &&
+                (width <= 2 || pair_stride == 1),
+            "frequencies must be contiguous, got strides [", frequencies->strides(), "]");
+    angles.source = AngleSource::kFrequencies;
+    angles.frequencies = static_cast<const double*>(DataOf(*frequencies));
+  } else {
+    angles.source = AngleSource::kBase;
+    angles.log2_ratio = -2 * std::log2(rotation.base) / width;
+  }
+  return angles;
+}
+
+// Everything but where the results go.
+RotateParams CheckedParams(const std::vector<Tensor>& inputs, const Rotation& rotation) {
+  std::vector<std::optional<Shape>> shapes(inputs.size());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (IfPresent(inputs[i])) shapes[i] = Shape{inputs[i].dims()};
+  }
+  const int width = RotationShapes(shapes).Check(rotation);
+
+  const Tensor& q = inputs[0];
+  const Layout& layout = rotation.layout;
+  RotateParams params{};
+  params.dtype = FloatingDType(q, "q");
+  for (size_t i = 0; i < OperandCount(inputs); ++i) {
+    const Tensor& x = inputs[i];
+    Require<TypeError>(x.dtype() == q.dtype(), kOperandNames[i], " must have q's dtype, ",
+                       q.dtype(), ", got ", x.dtype());
+    RequireOnDeviceOf(q, "q", x, kOperandNames[i]);
+    params.operands[i].in = DataOf(x);
+    params.operands[i].in_strides = StridesOf(x, layout);
+    params.operands[i].heads = x.numel() == 0 ? 0 : x.dims()[layout.heads];
+  }
+  AngleTensors angles;
+  for (int i = 0; i < kAngleInputs; ++i) {
+    angles[i] = IfPresent(inputs[OperandCount(inputs) + i]);
+    if (angles[i]) RequireOnDeviceOf(q, "q", *angles[i], kAngleInputNames[i]);
+  }
+  CheckAngleDTypes(angles, q.dtype());
+
+  params.batch = layout.BatchOf({q.dims()});
+  params.seq = q.dims()[layout.seq];
+  params.head_dim = q.dims()[layout.rank - 1];
+  params.angles = AnglesOf(angles, rotation, q.dtype(), width);
+  params.pairing = rotation.pairing;
+  params.rotary_start = rotation.rotary_start;
+  params.rotary_dim = width;
+  return params;
+}
+
+void CheckIdsHaveRows(const RotateParams& params) {
+  for (uint32_t batch = 0; batch < params.batch; ++batch) {
+    for (uint32_t seq = 0; seq < params.seq; ++seq) {
+      const int64_t row = params.angles.positions.At({batch, seq});
+      Require(params.angles.HasRow(row), "position_ids must be in [0, ", params.angles.table_rows,
+              "), the rows of the tables, got ", row, " at batch ", batch, ", token ", seq);
+    }
+  }
+}
+
+void Launch(const RotateParams& params, const Device& device) {
+  const auto has_heads = [](const Operand& operand) { return operand.heads > 0; };
+  if (std::none_of(std::begin(params.operands), std::end(params.operands), has_heads)) return;
+  // Reading a GPU's ids would make the host wait, so there the kernel checks them.
+  if (!device.is_gpu() && params.angles.ReadsTables() && params.angles.positions.ids) {
+    CheckIdsHaveRows(params);
+  }
+  device.Run(params);
+}
+
+}  // namespace
+
+std::vector<Tensor> Rotate(const std::vector<Tensor>& inputs, const Rotation& rotation,
+                           Direction direction) {
+  RotateParams params = CheckedParams(inputs, rotation);
+  params.transposed = direction == Direction::kTransposed;
+  const Device device(inputs[0], "q");
+  std::vector<Tensor> outputs;
+  for (size_t i = 0; i < OperandCount(inputs); ++i) {
+    Tensor out = Allocate(inputs[i].dims(), inputs[i].dtype(), inputs[0].place());
+    params.operands[i].out = const_cast<void*>(DataOf(out));
+    params.operands[i].out_strides = StridesOf(out, rotation.layout);
+    outputs.push_back(std::move(out));
+  }
+  Launch(params, device);
+  return outputs;
+}
+
+void RotateInPlace(const std::vector<Tensor>& inputs, const Rotation& rotation) {
+  RotateParams params = CheckedParams(inputs, rotation);
+  params.in_place = true;
+  for (size_t i = 0; i < OperandCount(inputs); ++i) {
+    Require(ElementsAreDistinct(inputs[i]), kOperandNames[i],
+            " must not overlap itself to be rotated in place, got strides [", inputs[i].strides(),
+            "] for shape ", Shape{inputs[i].dims()});
+    for (size_t j = 0; j < i; ++j) {
+      Require(ElementsAreDistinct(inputs[j], inputs[i]), kOperandNames[i], " must not overlap ",
+              kOperandNames[j], " to be rotated in place, got views that may share memory");
+    }
+    params.operands[i].out = const_cast<void*>(params.operands[i].in);
+    params.operands[i].out_strides = params.operands[i].in_strides;
+  }
+  Launch(params, Device(inputs[0], "q"));
+}
+
+std::vector<Tensor> RotateGradients(const std::vector<Tensor>& inputs, const Rotation& rotation,
+                                    Direction direction, const std::vector<int>& heads) {
+  const size_t count = OperandCount(inputs);
+  const auto arrived = [&](size_t i) {
+    return inputs[i].defined() && inputs[i].dims().size() == rotation.layout.rank &&
+           (inputs[i].initialized() || inputs[i].numel() == 0);
+  };
+  std::vector<Tensor> present;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    if (i >= count || arrived(i)) present.push_back(inputs[i]);
+  }
+  Require(present.size() > kAngleInputs, "one of the outputs must have a gradient, got none");
+  std::vector<Tensor> outputs = Rotate(present, rotation, direction);
+
+  const Tensor& like = present[0];
+  for (size_t i = 0; i < count; ++i) {
+    if (arrived(i)) continue;
+    Require(heads.size() == count && heads[i] >= 0, "heads must hold each operand's head count");
+    common::DDim dims = like.dims();
+    dims[rotation.layout.heads] = heads[i];
+    outputs.insert(outputs.begin() + i, Zeros(dims, like));
+  }
+  return outputs;
+}
+
+}  // namespace fused_rope

@@ -1,0 +1,127 @@
+#include "custom_ops/tensors.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "custom_ops/device.h"
+#include "custom_ops/errors.h"
+#include "paddle/phi/api/include/api.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace fused_rope {
+namespace {
+
+struct Extent {
+  int64_t stride;  // In bytes.
+  int64_t size;
+};
+
+// The dimensions that move, smallest step first. The bytes of an element come before them all.
+std::vector<Extent> ExtentsOf(const Tensor& tensor) {
+  const int64_t element_bytes = phi::SizeOf(tensor.dtype());
+  std::vector<Extent> extents{{1, element_bytes}};
+  for (int dim = 0; dim < tensor.dims().size(); ++dim) {
+    if (tensor.dims()[dim] > 1) {
+      extents.push_back({std::abs(tensor.strides()[dim]) * element_bytes, tensor.dims()[dim]});
+    }
+  }
+  std::sort(extents.begin(), extents.end(), [](Extent a, Extent b) { return a.stride < b.stride; });
+  return extents;
+}
+
+intptr_t LowestAddressOf(const Tensor& tensor) {
+  int64_t lowest = 0;  // Below the first element, where a dimension is reversed.
+  for (int dim = 0; dim < tensor.dims().size(); ++dim) {
+    lowest += std::min<int64_t>(tensor.strides()[dim], 0) * (tensor.dims()[dim] - 1);
+  }
+  return reinterpret_cast<intptr_t>(tensor.data()) + lowest * phi::SizeOf(tensor.dtype());
+}
+
+// The bytes that the dimensions with steps below `period` span; -1 if a longer step is not a
+// multiple of `period`.
+int64_t SpanWithin(const std::vector<Extent>& extents, int64_t period) {
+  int64_t span = 1;
+  for (const auto [stride, size] : extents) {
+    if (stride >= period && stride % period != 0) return -1;
+    if (stride < period) span += stride * (size - 1);
+  }
+  return span;
+}
+
+}  // namespace
+
+const Tensor* IfPresent(const Tensor& tensor) {
+  return tensor.defined() && UnlessPlaceholder(tensor.dims()) ? &tensor : nullptr;
+}
+
+DType FloatingDType(const Tensor& tensor, const char* name) {
+  const phi::DataType dtype = tensor.dtype();
+  if (dtype == phi::DataType::FLOAT16) return DType::kFloat16;
+  if (dtype == phi::DataType::BFLOAT16) return DType::kBFloat16;
+  if (dtype == phi::DataType::FLOAT32) return DType::kFloat32;
+  Require<TypeError>(dtype == phi::DataType::FLOAT64, name,
+                     " must be float16, bfloat16, float32 or float64, got ", dtype);
+  return DType::kFloat64;
+}
+
+void RequireOnDeviceOf(const Tensor& lead, const char* lead_name, const Tensor& tensor,
+                       const char* name) {
+  Require<TypeError>(tensor.is_dense_tensor(), name, " must be a dense tensor, got a sparse one");
+  if (tensor.numel() == 0 && &tensor != &lead) return;  // It may never have been given a device.
+  Require(tensor.initialized() || tensor.numel() == 0, name,
+          " must hold data, got an uninitialised tensor");
+  Require(tensor.place() == lead.place(), name, " must be on ", lead_name, "'s device, ",
+          lead.place(), ", got ", tensor.place());
+}
+
+const void* DataOf(const Tensor& tensor) { return tensor.numel() == 0 ? nullptr : tensor.data(); }
+
+int64_t StrideOf(const Tensor& tensor, int dim) {
+  return tensor.dims()[dim] <= 1 ? 0 : tensor.strides()[dim];
+}
+
+bool ElementsAreDistinct(const Tensor& tensor) {
+  if (tensor.numel() == 0) return true;
+  int64_t span = 1;
+  for (const auto [stride, size] : ExtentsOf(tensor)) {
+    if (stride < span) return false;
+    span += stride * (size - 1);
+  }
+  return true;
+}
+
+// Slices of one packed projection interleave. They are apart if, for some period, each keeps to
+// its own part of every period. An endless period covers tensors that do not interleave.
+bool ElementsAreDistinct(const Tensor& a, const Tensor& b) {
+  if (a.numel() == 0 || b.numel() == 0) return true;
+  const int64_t distance = LowestAddressOf(b) - LowestAddressOf(a);
+  if (distance < 0) return ElementsAreDistinct(b, a);
+  const std::vector<Extent> of_a = ExtentsOf(a), of_b = ExtentsOf(b);
+  const auto apart = [&](int64_t period) {
+    const int64_t span_a = SpanWithin(of_a, period), span_b = SpanWithin(of_b, period);
+    return span_a > 0 && span_b > 0 && span_a <= distance % period &&
+           span_b <= period - distance % period;
+  };
+  const auto apart_by = [&](Extent extent) { return extent.stride > 0 && apart(extent.stride); };
+  return apart(INT64_MAX) || std::any_of(of_a.begin(), of_a.end(), apart_by) ||
+         std::any_of(of_b.begin(), of_b.end(), apart_by);
+}
+
+Tensor Allocate(const common::DDim& dims, phi::DataType dtype, const phi::Place& place) {
+  if (common::product(dims) != 0) {
+    return paddle::experimental::empty(common::vectorize(dims), dtype, place);
+  }
+  // Paddle takes an output without memory for one that the op forgot to write.
+  Tensor tensor = paddle::experimental::empty({1}, dtype, place);
+  static_cast<phi::DenseTensor*>(tensor.impl().get())->Resize(dims);
+  return tensor;
+}
+
+Tensor Zeros(const common::DDim& dims, const Tensor& like) {
+  const Device device(like, "the gradient");
+  Tensor zeros = Allocate(dims, like.dtype(), like.place());
+  device.FillWithZeros(zeros);
+  return zeros;
+}
+
+}  // namespace fused_rope

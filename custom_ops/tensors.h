@@ -1,0 +1,40 @@
+// What the ops need of Paddle's tensors.
+#pragma once
+
+#include <string>
+
+#include "custom_ops/kernels/types.h"
+#include "custom_ops/shape.h"
+#include "paddle/phi/api/include/tensor.h"
+
+namespace fused_rope {
+
+using paddle::Tensor;
+
+// Null for an optional input that was left out.
+const Tensor* IfPresent(const Tensor& tensor);
+
+// The kernels' name for the tensor's dtype. Raises TypeError unless it is a floating-point one.
+DType FloatingDType(const Tensor& tensor, const char* name);
+
+// Raises unless the tensor is dense, holds its data, and lies on the device of `lead`.
+void RequireOnDeviceOf(const Tensor& lead, const char* lead_name, const Tensor& tensor,
+                       const char* name);
+
+// Null for an empty tensor.
+const void* DataOf(const Tensor& tensor);
+
+// Zero for a dimension of one element, which makes it broadcast and never spoils alignment.
+int64_t StrideOf(const Tensor& tensor, int dim);
+
+// False if two of the elements may share memory.
+bool ElementsAreDistinct(const Tensor& tensor);
+bool ElementsAreDistinct(const Tensor& a, const Tensor& b);
+
+// Contiguous and uninitialised.
+Tensor Allocate(const common::DDim& dims, phi::DataType dtype, const phi::Place& place);
+
+// With the dtype and device of `like`.
+Tensor Zeros(const common::DDim& dims, const Tensor& like);
+
+}  // namespace fused_rope

@@ -1,0 +1,35 @@
+"""Adds the rotation to a static program."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from ._distributed import require_sharding_rules, with_placeholders
+from ._registered import check_shapes, run_op
+from ._signature import Angles, Attributes, seq_dim
+from ._to_static import refuse_shards_under_jit
+
+
+def rotate_static(
+    operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes
+) -> tuple[Tensor, ...]:
+    check_shapes(operands, angles, attributes)
+    refuse_shards_under_jit()
+    if any(is_distributed(x) for x in operands + angles):
+        require_sharding_rules()
+        # Even beside tables: the op checks the length of ids, so a misplaced shard cannot pass.
+        if angles.position_ids is None:
+            seq = extent(operands[0], seq_dim(attributes.layout))
+            angles = angles._replace(position_ids=paddle.arange(seq, dtype="int64"))
+        angles = with_placeholders(angles)
+    return run_op(operands, angles, attributes)
+
+
+def is_distributed(x: Tensor | None) -> bool:
+    return x is not None and hasattr(x, "is_dist") and bool(x.is_dist())
+
+
+def extent(x: Tensor, dim: int) -> int | Tensor:
+    """The length of a dimension: a number if the program knows it, else a tensor."""
+    return x.shape[dim] if x.shape[dim] >= 0 else paddle.shape(x)[dim]

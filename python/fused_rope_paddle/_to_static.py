@@ -1,0 +1,63 @@
+"""What paddle.jit.to_static needs to be told, and to be kept from."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import paddle
+from paddle.jit.dy2static.program_translator import StaticFunction
+
+_F = TypeVar("_F", bound=Callable[..., object])
+
+
+def unified(function: _F) -> _F:
+    """Has the function called as it is, not translated or split at a graph break."""
+    if hasattr(paddle.jit, "marker"):
+        paddle.jit.marker.unified(function)
+    else:
+        paddle.jit.not_to_static(function)
+    return function
+
+
+def refuse_shards_under_jit() -> None:
+    """Makes the to_static function that is being traced, if any, refuse sharded tensors.
+
+    jit.to_static runs on the local shard as if it were a plain tensor, so every shard would be
+    rotated as the start of the sequence. The op cannot tell: only the function sees the real
+    arguments, now and when its program is reused. dist.to_static never calls the function.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        if "self" in frame.f_code.co_varnames[:1]:
+            function = frame.f_locals.get("self")
+            if isinstance(function, StaticFunction):
+                _guard(function)
+                if frame.f_code.co_name == "_perform_call":
+                    layer = getattr(function, "class_instance", None)
+                    weights = layer.parameters() if isinstance(layer, paddle.nn.Layer) else []
+                    _refuse_shards(frame.f_locals["args"], frame.f_locals["kwargs"], weights)
+        frame = frame.f_back
+
+
+def _guard(function: Any) -> None:
+    if "_perform_call" in vars(function):
+        return
+    perform_call = function._perform_call
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        _refuse_shards(args, kwargs)
+        return perform_call(*args, **kwargs)
+
+    function._perform_call = guarded
+
+
+def _refuse_shards(*arguments: object) -> None:
+    for x in paddle.utils.flatten(arguments):
+        is_distributed = isinstance(x, paddle.Tensor) and x.is_dist()
+        if is_distributed and not all(p.is_replicated() for p in x.placements):
+            raise NotImplementedError(
+                f"got a tensor placed as {x.placements}, but paddle.jit.to_static skips "
+                "sharding rules. Use paddle.distributed.to_static or eager mode."
+            )

@@ -1,0 +1,40 @@
+#include "spmd_rules/mapping.h"
+
+#include <algorithm>
+
+namespace fused_rope::spmd {
+
+Sharding ShardingOf(const DistMetaTensor& tensor, int dim) {
+  const TensorDistAttr& attr = tensor.dist_attr();
+  Sharding sharding;
+  // dims_mapping() would silently drop all but one of the axes.
+  for (const int64_t axis : attr.multi_dims_mapping().at(dim)) {
+    if (axis >= 0) sharding.push_back({axis, attr.get_split_factor(axis)});
+  }
+  return sharding;
+}
+
+Sharding AxisPool::Take(const Sharding& wanted) {
+  const auto is_taken = [&](MeshAxis axis) { return taken_.count(axis.index) > 0; };
+  if (std::any_of(wanted.begin(), wanted.end(), is_taken)) return {};
+  for (const MeshAxis axis : wanted) taken_.insert(axis.index);
+  return wanted;
+}
+
+TensorDistAttr MakeDistAttr(const DistMetaTensor& lead, const DistMetaTensor& tensor,
+                            const std::map<int, Sharding>& dims) {
+  if (!tensor.initialized()) return {};
+  TensorDistAttr attr(common::vectorize(tensor.dims()));
+  attr.set_process_mesh(lead.dist_attr().process_mesh());
+  std::vector<std::vector<int64_t>> mapping(tensor.dims().size());
+  for (const auto& [dim, sharding] : dims) {
+    for (const MeshAxis axis : sharding) {
+      mapping.at(dim).push_back(axis.index);
+      attr.set_split_factor(axis.index, axis.split_factor);
+    }
+  }
+  attr.set_dims_mapping(mapping);
+  return attr;
+}
+
+}  // namespace fused_rope::spmd

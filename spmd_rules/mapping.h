@@ -1,0 +1,40 @@
+// Which mesh axes shard which dimensions.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "paddle/phi/core/distributed/auto_parallel/dist_meta_tensor.h"
+
+namespace fused_rope::spmd {
+
+using phi::distributed::DistMetaTensor;
+using phi::distributed::TensorDistAttr;
+
+struct MeshAxis {
+  int64_t index;
+  int64_t split_factor;
+};
+
+// The axes that shard one dimension, outermost first. Empty if it is replicated.
+using Sharding = std::vector<MeshAxis>;
+
+Sharding ShardingOf(const DistMetaTensor& tensor, int dim);
+
+// Hands each mesh axis to one dimension at most.
+class AxisPool {
+ public:
+  // `wanted`, or replication if one of its axes is taken: part of a sharding is another sharding.
+  Sharding Take(const Sharding& wanted);
+
+ private:
+  std::set<int64_t> taken_;
+};
+
+// On the mesh of `lead`: sharded as `dims` says, replicated elsewhere, and never partial.
+TensorDistAttr MakeDistAttr(const DistMetaTensor& lead, const DistMetaTensor& tensor,
+                            const std::map<int, Sharding>& dims);
+
+}  // namespace fused_rope::spmd
