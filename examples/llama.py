@@ -1,0 +1,180 @@
+"""A small Llama. Its weights have the names that Hugging Face's checkpoints use."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor, nn
+
+from fused_rope_paddle import fused_rotary_position_embedding
+
+# Rotates q and k, given each token's position.
+Rotate = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocab_size: int = 256
+    hidden_size: int = 64
+    intermediate_size: int = 128
+    num_hidden_layers: int = 2
+    num_attention_heads: int = 4
+    num_key_value_heads: int = 2
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 10000.0
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+
+def fused_rotation(config: Config) -> Rotate:
+    def rotate(q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        q, k, _ = fused_rotary_position_embedding(
+            q,
+            k,
+            position_ids=positions,
+            use_neox_rotary_style=False,
+            rotary_emb_base=config.rope_theta,
+        )
+        return q, k
+
+    return rotate
+
+
+def unfused_rotation(config: Config) -> Rotate:
+    """The same from Paddle's own ops, to compare with."""
+    exponents = paddle.arange(0, config.head_dim, 2, dtype="float64") / config.head_dim
+
+    def rotate(q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        angles = positions.astype("float64")[:, None, None] * config.rope_theta**-exponents
+        cos, sin = angles.cos().astype(q.dtype), angles.sin().astype(q.dtype)
+        q, k = (
+            paddle.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
+            for a, b in (q.chunk(2, axis=-1), k.chunk(2, axis=-1))
+        )
+        return q, k
+
+    return rotate
+
+
+@dataclasses.dataclass
+class KvCache:
+    """One layer's rotated keys and its values, as [batch, seq, heads, head_dim]."""
+
+    k: Tensor | None = None
+    v: Tensor | None = None
+
+    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.k is not None:
+            k, v = paddle.concat([self.k, k], axis=1), paddle.concat([self.v, v], axis=1)
+        self.k, self.v = k, v
+        return k, v
+
+
+def whole_sequence(x: Tensor) -> Tensor:
+    """Attention needs every key and value, so a sharded sequence is gathered for it."""
+    if not x.is_dist():
+        return x
+    placements = [dist.Replicate() if p.is_shard(1) else p for p in x.placements]
+    # Twice, so that backward reduces and then slices: gloo cannot reduce-scatter.
+    x = dist.reshard(x, x.process_mesh, placements)
+    return dist.reshard(x, x.process_mesh, placements)
+
+
+def linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, bias_attr=False)
+
+
+class RmsNorm(nn.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.eps = config.rms_norm_eps
+        ones = nn.initializer.Constant(1.0)
+        self.weight = self.create_parameter([config.hidden_size], default_initializer=ones)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * paddle.rsqrt((x * x).mean(axis=-1, keepdim=True) + self.eps) * self.weight
+
+
+class Attention(nn.Layer):
+    def __init__(self, config: Config, rotate: Rotate) -> None:
+        super().__init__()
+        self.config, self.rotate = config, rotate
+        kv_size = config.num_key_value_heads * config.head_dim
+        self.q_proj = linear(config.hidden_size, config.hidden_size)
+        self.k_proj = linear(config.hidden_size, kv_size)
+        self.v_proj = linear(config.hidden_size, kv_size)
+        self.o_proj = linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, x: Tensor, positions: Tensor, mask: Tensor, cache: KvCache) -> Tensor:
+        batch, seq, hidden = x.shape
+        heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
+        head_dim = self.config.head_dim
+        q = self.q_proj(x).reshape([batch, seq, heads, head_dim])
+        k = self.k_proj(x).reshape([batch, seq, kv_heads, head_dim])
+        v = self.v_proj(x).reshape([batch, seq, kv_heads, head_dim])
+
+        q, k = self.rotate(q, k, positions)
+        k, v = cache.extend(whole_sequence(k), whole_sequence(v))
+
+        # [batch, kv head, query head of its group, seq, head_dim]
+        q = q.reshape([batch, seq, kv_heads, heads // kv_heads, head_dim]).transpose(
+            [0, 2, 3, 1, 4]
+        )
+        k, v = (t.transpose([0, 2, 1, 3]).unsqueeze(2) for t in (k, v))
+        scores = paddle.matmul(q, k, transpose_y=True) * head_dim**-0.5 + mask
+        mixed = paddle.matmul(nn.functional.softmax(scores), v)
+        return self.o_proj(mixed.transpose([0, 3, 1, 2, 4]).reshape([batch, seq, hidden]))
+
+
+class Mlp(nn.Layer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.gate_proj = linear(config.hidden_size, config.intermediate_size)
+        self.up_proj = linear(config.hidden_size, config.intermediate_size)
+        self.down_proj = linear(config.intermediate_size, config.hidden_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down_proj(nn.functional.silu(self.gate_proj(x)) * self.up_proj(x))
+
+
+class Block(nn.Layer):
+    def __init__(self, config: Config, rotate: Rotate) -> None:
+        super().__init__()
+        self.input_layernorm = RmsNorm(config)
+        self.self_attn = Attention(config, rotate)
+        self.post_attention_layernorm = RmsNorm(config)
+        self.mlp = Mlp(config)
+
+    def forward(self, x: Tensor, positions: Tensor, mask: Tensor, cache: KvCache) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), positions, mask, cache)
+        return x + self.mlp(self.post_attention_layernorm(x))
+
+
+class Llama(nn.Layer):
+    """The output projection is tied to the embedding."""
+
+    def __init__(self, config: Config, rotate: Rotate) -> None:
+        super().__init__()
+        self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
+        self.layers = nn.LayerList(Block(config, rotate) for _ in range(config.num_hidden_layers))
+        self.norm = RmsNorm(config)
+
+    def new_caches(self) -> list[KvCache]:
+        return [KvCache() for _ in self.layers]
+
+    def forward(self, tokens: Tensor, caches: list[KvCache] | None = None) -> Tensor:
+        """The logits after each of `tokens`, [batch, seq], which follow those in `caches`."""
+        caches = caches or self.new_caches()
+        start = 0 if caches[0].k is None else caches[0].k.shape[1]
+        end = start + tokens.shape[1]
+        positions = paddle.arange(start, end)
+        mask = paddle.full([end - start, end], -1e9).triu(start + 1)
+        x = self.embed_tokens(tokens)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, positions, mask, cache)
+        return paddle.matmul(self.norm(x), self.embed_tokens.weight, transpose_y=True)

@@ -1,0 +1,29 @@
+import zlib
+
+import numpy as np
+import paddle
+import pytest
+
+HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU and a CUDA build of Paddle"))
+
+
+@pytest.fixture(autouse=True)
+def _current_device(request):
+    paddle.set_device("gpu" if request.node.get_closest_marker("gpu") else "cpu")
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs the test once with each device as the current one."""
+    return request.param
+
+
+@pytest.fixture
+def rng(request):
+    return np.random.default_rng(zlib.crc32(request.node.name.encode()))

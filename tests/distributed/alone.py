@@ -1,0 +1,109 @@
+"""Runs as one rank of eight whose peers do not exist, so that any collective raises."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+
+from fused_rope_paddle import fused_rotary_position_embedding as rope
+from tests.distributed.cases import assert_shard, check, check_without_traffic, shard
+from tests.helpers import sample, tensor
+from tests.oracle import Rotation
+
+LINE = dist.ProcessMesh(np.arange(8))
+GRID = dist.ProcessMesh(np.arange(8).reshape(2, 4))
+CUBE = dist.ProcessMesh(np.arange(8).reshape(2, 2, 2))
+BY_SEQUENCE = [dist.Shard(1)]
+ROTATION = Rotation.by_base(np.arange(16), 8, "adjacent")
+
+
+def test_control_communication_raises():
+    with pytest.raises(RuntimeError, match="PADDLE_TRAINER_ENDPOINTS"):
+        check(LINE, ["d"], expected=["-"])
+
+
+@pytest.mark.parametrize("mesh", [LINE, GRID, CUBE], ids=["1-D", "2-D", "3-D"])
+def test_nothing_is_sent(mesh):
+    assert check_without_traffic(mesh) > 100
+
+
+@pytest.mark.parametrize(
+    ("mesh", "where", "seq"),
+    [
+        (GRID, [dist.Shard(1, shard_order=1), dist.Shard(1, shard_order=0)], 16),
+        (GRID, [dist.Shard(1), dist.Shard(1)], 31),
+        (GRID, [dist.Shard(1, split_factor=2), dist.Replicate()], 16),
+        (LINE, BY_SEQUENCE, 7),
+    ],
+    ids=["reversed axes", "uneven on two axes", "interleaved", "an empty shard"],
+)
+def test_unusual_shardings_of_the_sequence(rng, mesh, where, seq):
+    x, rotation = sample(rng, (2, seq, 2, 8)), Rotation.by_base(np.arange(seq), 8, "adjacent")
+    q = shard(x, mesh, where, grad=True)
+    out = rope(q)[0]
+    assert_shard(out, rotation.forward(x), mesh, where)
+    out.backward(shard(x, mesh, where))
+    assert_shard(q.grad, rotation.backward(x), mesh, where)
+
+
+def test_v_without_k_and_ids_that_are_sharded_already(rng):
+    x, ids = sample(rng, (2, 16, 2, 8)), rng.integers(0, 99, (2, 16))
+    q, v = (shard(x, LINE, BY_SEQUENCE, grad=True) for _ in range(2))
+    _, k_out, v_out = rope(q, v=v, position_ids=shard(ids, LINE, BY_SEQUENCE, "int64"))
+    assert k_out is None
+    v_out.backward(shard(x, LINE, BY_SEQUENCE))
+    rotation = Rotation.by_base(ids, 8, "adjacent")
+    assert_shard(v_out, rotation.forward(x), LINE, BY_SEQUENCE)
+    assert_shard(v.grad, rotation.backward(x), LINE, BY_SEQUENCE)
+
+
+def test_a_plain_k_stays_plain(rng):
+    x = sample(rng, (2, 16, 2, 8))
+    k = tensor(x)
+    _, k_out, _ = rope(shard(x, LINE, BY_SEQUENCE, grad=True), k)
+    assert not k.is_dist()
+    assert k.stop_gradient
+    assert_shard(k_out, ROTATION.forward(x), LINE, BY_SEQUENCE)
+
+
+@pytest.mark.parametrize("k_stops_gradient", [False, True])
+def test_a_second_derivative_that_leaves_k_out(rng, k_stops_gradient):
+    x = sample(rng, (2, 16, 2, 8))
+    q, k = shard(x, LINE, BY_SEQUENCE, grad=True), shard(x, LINE, BY_SEQUENCE, grad=True)
+    k.stop_gradient = k_stops_gradient
+    q_out, k_out, _ = rope(q, k)
+    (first,) = paddle.grad([q_out * q_out, k_out * k_out], [q], create_graph=True)
+    (second,) = paddle.grad([first], [q])
+    # The sum of squares does not change under a rotation.
+    assert_shard(first, 2 * x, LINE, BY_SEQUENCE)
+    assert_shard(second, np.full_like(x, 2), LINE, BY_SEQUENCE)
+
+
+def test_recompute(rng):
+    from paddle.distributed.fleet.utils import recompute
+
+    x = sample(rng, (2, 16, 2, 8))
+    q = shard(x, LINE, BY_SEQUENCE, grad=True)
+    out = recompute(lambda q: rope(q, q)[1], q, use_reentrant=False)
+    out.backward(shard(x, LINE, BY_SEQUENCE))
+    assert_shard(q.grad, ROTATION.backward(x), LINE, BY_SEQUENCE)
+
+
+def test_shapes_are_checked_whole(rng):
+    q = shard(sample(rng, (2, 16, 2, 8)), LINE, BY_SEQUENCE)
+    table = tensor(sample(rng, (15, 8)))
+    with pytest.raises(ValueError, match="sin and cos must have at least 16 rows"):
+        rope(q, sin=table, cos=table)
+
+
+@pytest.mark.parametrize("traced_before", [False, True])
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_jit_to_static_refuses_what_it_would_get_wrong(rng, full_graph, traced_before):
+    def model(q):
+        return rope(q * 2)[0]
+
+    x, static = sample(rng, (2, 16, 2, 8)), paddle.jit.to_static(model, full_graph=full_graph)
+    if traced_before:
+        np.testing.assert_allclose(static(tensor(x)).numpy(), ROTATION.forward(2 * x), atol=1e-5)
+    with pytest.raises(Exception, match=r"paddle\.jit\.to_static skips"):
+        static(shard(x, LINE, BY_SEQUENCE))

@@ -1,0 +1,98 @@
+"""dist.to_static, as one rank of eight whose peers do not exist."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
+
+from tests.distributed.cases import HEAD_DIM, SOURCES, drop_in, in_layout, placements, shard
+from tests.helpers import sample, tensor, values
+
+MESH = dist.ProcessMesh(np.arange(8).reshape(2, 4))
+COLLECTIVES = {
+    f"pd_op.{name}{suffix}"
+    for name in ("all_gather", "all_reduce", "all_to_all", "broadcast", "reduce_scatter")
+    for suffix in ("", "_")
+}
+
+
+@pytest.fixture(autouse=True)
+def _no_communicators(monkeypatch):
+    """Paddle sets these up on a GPU whether the program needs them or not."""
+    from paddle.distributed.auto_parallel.static.process_group import ProcessGroup
+
+    monkeypatch.setattr(ProcessGroup, "instantiate", lambda _: None)
+    monkeypatch.setattr(paddle._legacy_C_ops, "barrier", lambda *_: None, raising=False)
+
+
+class Model(paddle.nn.Layer):
+    """q and k are weights, so that a step of gradient descent shows their gradients."""
+
+    def __init__(self, call, data, where):
+        super().__init__()
+        self.call = paddle.jit.marker.unified(call)
+        self.q, self.k = (
+            dist.shard_tensor(
+                paddle.base.framework.EagerParamBase.from_tensor(tensor(x)), MESH, where
+            )
+            for x in data
+        )
+
+    def forward(self, scale):
+        q, k = self.call(self.q * scale, self.k * scale)
+        return q + k + k  # Not 2 * k: Paddle gathers uneven shards to scale them.
+
+
+def weighted(out, label):
+    return out * label  # Not summed: the gradient of Paddle's sum gathers its input.
+
+
+def partition(rng, source, layout, where, shape=(4, 16), make=drop_in):
+    """A training program, its batch, and the weights that one step must leave."""
+    call, rotation = make(rng, source, layout, *shape)
+    q, k, scale, label = sample(rng, (4, *shape, 8, HEAD_DIM))
+    where = placements(where, layout)
+    model = Model(call, [in_layout(x, layout) for x in (q, k)], where)
+    batch = [shard(in_layout(x, layout), MESH, where) for x in (scale, label)]
+    specs = [[DistributedInputSpec.from_dtensor(x, f"input{i}")] for i, x in enumerate(batch)]
+    optimizer = paddle.optimizer.SGD(1.0, parameters=model.parameters())
+    program = dist.to_static(model, None, weighted, optimizer, input_spec=specs)
+    program.train()
+
+    def local(x):
+        return values(shard(in_layout(x, layout), MESH, where)._local_value())
+
+    step = scale * rotation.backward(label)
+    loss = rotation.forward((q + 2 * k) * scale) * label
+    return program, batch, [local(x) for x in (loss, q - step, k - 2 * step)]
+
+
+def op_names(program):
+    return {op.name() for op in program.dist_main_program().global_block().ops}
+
+
+def check_step(program, batch, expected):
+    names = op_names(program)
+    assert {"custom_op.fused_rope_qk", "custom_op.fused_rope_qk_grad"} <= names
+    assert not names & COLLECTIVES
+    loss = program(*batch)
+    state = program.state_dict("param")
+    weights = [values(state[name]._local_value()) for name in "qk"]
+    for actual, wanted in zip([loss, *weights], expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=2e-5)
+
+
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(("layout", "where"), [("bshd", "sh"), ("sbhd", "bs")])
+def test_the_partitioned_program_has_no_collective(rng, source, layout, where):
+    check_step(*partition(rng, source, layout, where))
+
+
+@pytest.mark.parametrize("source", ["base", "exact tables"])
+def test_uneven_shards(rng, source):
+    check_step(*partition(rng, source, "bshd", "-s", shape=(2, 15)))
+
+
+def test_control_a_sharded_head_dim_is_gathered(rng):
+    assert op_names(partition(rng, "base", "bshd", "sd")[0]) & COLLECTIVES

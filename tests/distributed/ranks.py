@@ -1,0 +1,86 @@
+"""Runs on every rank of a launch."""
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+
+from fused_rope_paddle import fused_rotary_position_embedding as rope
+from tests.distributed.cases import SOURCES, check, check_without_traffic, shard
+from tests.helpers import assert_close, sample, tensor, values
+from tests.oracle import Rotation
+
+
+def whole(x):
+    return dist.unshard_dtensor(x)
+
+
+def has_all_to_all():
+    return paddle.get_device() != "cpu"
+
+
+def time_major_q_by_sequence_and_k_by_heads(mesh):
+    rng = np.random.default_rng(1)
+    data, incoming = sample(rng, (2, 2, 128, 16, 8, 64))
+    cos, sin = sample(rng, (2, 1, 128, 1, 64))
+    options = {"use_neox_rotary_style": False, "time_major": True}
+
+    alone = [tensor(x, grad=True) for x in data]
+    expected = rope(*alone, sin=tensor(sin), cos=tensor(cos), **options)[:2]
+    paddle.autograd.backward(list(expected), [tensor(g) for g in incoming])
+
+    q = shard(data[0], mesh, [dist.Shard(0)], grad=True)
+    k = shard(data[1], mesh, [dist.Shard(2)], grad=True)
+    sin, cos = (shard(x, mesh, [dist.Replicate()]) for x in (sin, cos))
+    k_in = k if has_all_to_all() else dist.reshard(k, mesh, [dist.Replicate()])
+    if not has_all_to_all():  # A second step, for backward to go through Replicate too.
+        k_in = dist.reshard(k_in, mesh, [dist.Replicate()])
+    outputs = rope(q, k_in, sin=sin, cos=cos, **options)[:2]
+    paddle.autograd.backward(list(outputs), [shard(g, mesh, [dist.Shard(0)]) for g in incoming])
+    for out, one, given, leaf in zip(outputs, expected, (q, k), alone, strict=True):
+        assert out.placements == [dist.Shard(0)]
+        np.testing.assert_array_equal(values(whole(out)), values(one))
+        np.testing.assert_array_equal(values(whole(given.grad)), values(leaf.grad))
+
+
+def partial_input(mesh):
+    parts = sample(np.random.default_rng(2), (dist.get_world_size(), 2, 8, 2, 8))
+    q = dist.auto_parallel.api.dtensor_from_local(
+        tensor(parts[dist.get_rank()]), mesh, [dist.Partial(dist.ReduceType.kRedSum)]
+    )
+    out = rope(q)[0]
+    assert out.placements == [dist.Replicate()]
+    assert_close(whole(out), Rotation.by_base(np.arange(8), 8, "adjacent").forward(parts.sum(0)))
+
+
+def plain_k_with_a_gradient(mesh):
+    x = sample(np.random.default_rng(3), (2, 8, 2, 8))
+    k = tensor(x, grad=True)
+    rope(shard(x, mesh, [dist.Shard(1)]), k)[1].backward(shard(x, mesh, [dist.Shard(1)]))
+    assert not k.is_dist()
+    assert_close(k.grad, Rotation.by_base(np.arange(8), 8, "adjacent").backward(x))
+
+
+def main():
+    dist.init_parallel_env()
+    ranks = dist.get_world_size()
+    line = dist.ProcessMesh(np.arange(ranks))
+    check_without_traffic(line)
+    time_major_q_by_sequence_and_k_by_heads(line)
+    partial_input(line)
+    plain_k_with_a_gradient(line)
+    for source in SOURCES:
+        check(line, ["d", "d"], source, expected=["-", "-"])
+        check(line, ["-", "s"], source, expected=["-", "-"])
+    if ranks == 2:
+        check(line, ["h", "h", "h"], heads=(4, 1, 3))
+    else:
+        grid = dist.ProcessMesh(np.arange(ranks).reshape(2, -1))
+        check_without_traffic(grid)
+        check(grid, ["sd", "sh"], expected=["s-", "sh"])
+        check(grid, ["sh", "s-", "sh"], heads=(4, 1, 3), shape=(3, 7))
+    dist.barrier()
+    print(f"{ranks} ranks passed")
+
+
+if __name__ == "__main__":
+    main()

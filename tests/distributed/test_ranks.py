@@ -1,0 +1,34 @@
+"""Each of these needs processes of its own, because Paddle fixes a process's rank once."""
+
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+from fused_rope_paddle import fused_rotary_position_embedding as rope
+from fused_rope_paddle._library import HAS_SHARDING_RULES
+from tests.helpers import needs_rules, run_python, tensor
+
+
+@needs_rules
+@pytest.mark.parametrize(("script", "rank"), [("alone", 5), ("alone", 7), ("partitioned", 7)])
+def test_as_one_rank_without_peers(script, rank):
+    path = Path(__file__).with_name(f"{script}.py")
+    environment = {"PADDLE_TRAINER_ID": str(rank), "PADDLE_TRAINERS_NUM": "8"}
+    assert " passed" in run_python("-m", "pytest", "-q", "--tb=short", path, **environment)
+
+
+@needs_rules
+@pytest.mark.launch
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_under_a_launch(ranks):
+    output = run_python("-m", "examples.launch", ranks, "tests.distributed.ranks")
+    assert f"{ranks} ranks passed" in output
+
+
+@pytest.mark.skipif(HAS_SHARDING_RULES, reason="this build has the sharding rules")
+def test_a_build_without_rules_says_so(monkeypatch):
+    monkeypatch.setattr(paddle.Tensor, "is_dist", lambda _: True)
+    with pytest.raises(NotImplementedError, match=r"no sharding rules: they need Paddle 3\.3"):
+        rope(tensor(np.ones((1, 2, 2, 8))))

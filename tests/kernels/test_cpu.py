@@ -1,0 +1,47 @@
+"""The CPU kernel's threads, instruction sets and 16-bit conversions."""
+
+import numpy as np
+import pytest
+
+from fused_rope_paddle import fused_rotary_position_embedding as rope
+from tests.helpers import assert_close, numpy_dtype, run_python, sample, tensor, values
+from tests.oracle import Rotation
+
+DIGEST = """
+import hashlib, numpy as np, paddle
+from fused_rope_paddle import fused_rotary_position_embedding as rope
+from fused_rope_paddle._library import native
+from tests.helpers import DTYPES, sample, tensor
+
+paddle.set_device("cpu")
+digest, rng = hashlib.sha256(), np.random.default_rng(0)
+for dtype in DTYPES:
+    for adjacent in (False, True):
+        q = tensor(sample(rng, (3, 1001, 8, 76), dtype), dtype)
+        digest.update(rope(q, use_neox_rotary_style=adjacent)[0].numpy().tobytes())
+print(native.cpu_threads(), native.cpu_uses_avx2(), digest.hexdigest())
+"""
+
+
+def test_bits_do_not_depend_on_threads_or_instruction_set():
+    one = run_python("-c", DIGEST, FUSED_ROPE_NUM_THREADS="1").split()
+    many = run_python("-c", DIGEST, FUSED_ROPE_NUM_THREADS="5", FUSED_ROPE_DISABLE_AVX2="1").split()
+    assert (one[0], many[:2]) == ("1", ["5", "False"])
+    assert one[2] == many[2]
+
+
+def test_enough_work_for_several_threads(rng):
+    x = sample(rng, (3, 701, 8, 128))
+    assert_close(rope(tensor(x))[0], Rotation.by_base(np.arange(701), 128, "adjacent").forward(x))
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.5, 1 + 2**-8, 1 + 2**-11, 2**-5, 0.3])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_value_converts_and_rounds_as_in_numpy(device, dtype, factor):
+    every = np.arange(2**16, dtype=np.uint16).view(numpy_dtype(dtype))
+    x = np.stack([every, np.ones_like(every)], axis=-1).reshape(1, 1, -1, 64)
+    cos, sin = tensor(np.full((1, 64), factor)), tensor(np.zeros((1, 64)))
+    with np.errstate(all="ignore"):
+        out = values(rope(tensor(x, dtype), sin=sin, cos=cos)[0])[..., ::2].ravel()
+        expected = (every.astype(np.float32) * np.float32(factor)).astype(every.dtype)
+        np.testing.assert_array_equal(out, expected.astype(np.float64))

@@ -1,0 +1,101 @@
+"""Streams, graphs, memory and sizes that only a GPU has."""
+
+import numpy as np
+import paddle
+import pytest
+from paddle.device import cuda
+from paddle.device.cuda.graphs import CUDAGraph
+
+from fused_rope_paddle import fused_rotary_position_embedding as rope
+from tests.helpers import assert_close, gradients_of, sample, tensor, values
+from tests.oracle import Rotation
+
+pytestmark = pytest.mark.gpu
+
+
+def test_a_chain_of_calls_on_another_stream(rng):
+    """Each call reads what the one before is still writing, unless they are ordered."""
+    x = sample(rng, (1, 2048, 16, 128))
+    stream = paddle.device.Stream()
+    out = tensor(x)
+    with paddle.device.stream_guard(stream):
+        for _ in range(40):
+            out = rope(out)[0]
+    stream.synchronize()
+    assert_close(out, Rotation.by_base(40 * np.arange(2048), 128, "adjacent").forward(x), noise=200)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_graph_holds_one_kernel_and_replays_on_new_ids(rng, tmp_path, grad):
+    """Capture fails on any synchronisation, and misses work on any stream but the current one."""
+    data = [sample(rng, (2, 5, heads, 64)) for heads in (4, 2, 1)]
+    inputs, ids = [tensor(x, grad=grad) for x in data], tensor(np.arange(5), "int64")
+    graph = CUDAGraph()
+    graph.capture_begin()
+    outputs = rope(*inputs, position_ids=ids)
+    graph.capture_end()
+    for _ in range(2):
+        positions = rng.integers(0, 10_000, 5)
+        ids.copy_(tensor(positions, "int64"), True)
+        graph.replay()
+        for out, x in zip(outputs, data, strict=True):
+            assert_close(out, Rotation.by_base(positions, 64, "adjacent").forward(x))
+    graph.print_to_dot_files(str(tmp_path), 1)
+    nodes = "".join(path.read_text() for path in tmp_path.iterdir())
+    assert [nodes.count(kind) for kind in ("{KERNEL", "MEMCPY", "MEMSET")] == [1, 0, 0]
+    graph.reset()
+
+
+@pytest.mark.parametrize("view", [False, True])
+def test_only_outputs_are_allocated_and_no_activation_is_saved(rng, view):
+    def make():
+        x = tensor(sample(rng, (2, 64, 64, 128)))
+        return x.transpose([0, 2, 1, 3]) if view else x
+
+    size = 2 * 64 * 64 * 128 * 4
+    leaves, incoming = [make(), make()], [make(), make()]
+    for x in leaves:
+        x.stop_gradient = False
+    before = cuda.memory_allocated()
+    first = rope(*leaves)[:2]
+    assert cuda.memory_allocated() - before == 2 * size
+    second = rope(*first)[:2]
+    del first
+    assert cuda.memory_allocated() - before == 2 * size
+    if not view:
+        gradients = gradients_of(second, leaves, incoming)
+        assert cuda.memory_allocated() - before == (2 + len(gradients)) * size
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("source", ["base", "tables"])
+def test_past_2_to_the_31_elements(rng, source):
+    seq, period = 524_289, 1021
+    if cuda.get_device_properties().total_memory < 20 * 2**30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    pattern = sample(rng, (period, 32, 128), "float16").astype(np.float16)
+    q = paddle.to_tensor(np.resize(pattern, (1, seq, 32, 128)), stop_gradient=False)
+    tokens = np.r_[0, 262_143:262_146, rng.integers(0, seq, 64), seq - 3 : seq]
+    if source == "base":
+        tables, rotation = {}, Rotation.by_base(tokens, 128, "adjacent")
+    else:
+        cos, sin = rng.standard_normal((2, seq, 128), np.float32)
+        tables = {"cos": tensor(cos), "sin": tensor(sin)}
+        rotation = Rotation(cos[tokens], sin[tokens], "adjacent")
+    out = rope(q, **tables)[0]
+    (gradient,) = gradients_of([out], [q], [q.detach()])
+    x = pattern[None, tokens % period].astype(np.float64)
+    for actual, expected in [(out, rotation.forward(x)), (gradient, rotation.backward(x))]:
+        rows = np.stack(
+            [values(actual.reshape([seq, 32, 128])._slice(t, t + 1)) for t in tokens], 1
+        )
+        assert_close(tensor(rows, "float16"), expected)
+
+
+def test_a_tensor_on_another_gpu(rng):
+    if cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    x = sample(rng, (2, 5, 4, 64))
+    out = rope(tensor(x, place=paddle.CUDAPlace(1)))[0]
+    assert out.place.gpu_device_id() == 1
+    assert_close(out, Rotation.by_base(np.arange(5), 64, "adjacent").forward(x))

@@ -1,0 +1,132 @@
+"""The rules' decisions, for every placement on a 2x2 mesh, in one process."""
+
+import itertools
+
+import paddle
+import pytest
+
+from tests.helpers import needs_rules
+
+pytestmark = needs_rules
+
+# A placement has an entry per mesh axis: "-" replicates, "+" is partial, and a letter shards that
+# dimension. Tensors are described by the letters of their dimensions.
+PLACEMENTS = ["".join(pair) for pair in itertools.product("-+bshd", repeat=2)]
+EXTENTS = {"b": 4, "s": 8, "t": 8, "h": 6, "d": 16, "r": 20, "1": 1, "a": 3, "p": 8, "0": 0}
+ABSENT = "00000"
+ANGLE_INPUTS = ("cos", "sin", "radians", "frequencies", "position_ids")
+
+# The dimensions of each angle input, and those of them that may follow q.
+SOURCES = {
+    "exact tables": {"cos": "sd", "sin": "sd"},
+    "per-batch tables": {"cos": "bs1d", "sin": "bs1d"},
+    "radians": {"radians": "1s1d"},
+    "tables and ids": {"cos": "rd", "sin": "rd", "position_ids": "bs"},
+    "base and ids": {"position_ids": "s"},
+    "shared ids": {"position_ids": "1s"},
+    "several axes": {"frequencies": "ap", "position_ids": "abs"},
+}
+
+
+def spec(dims, placement="--"):
+    from paddle.distributed.auto_parallel.static.dist_attribute import (
+        DistTensorSpec,
+        TensorDistAttr,
+    )
+
+    attr = TensorDistAttr()
+    attr.process_mesh = paddle.distributed.ProcessMesh([[0, 1], [2, 3]])
+    attr.multi_dims_mapping = [[i for i, x in enumerate(placement) if x == dim] for dim in dims]
+    attr._set_partial_dims([i for i, x in enumerate(placement) if x == "+"])
+    return DistTensorSpec([EXTENTS[dim] for dim in dims], attr)
+
+
+def placement_of(attr, dims):
+    placement = ["+" if axis in attr._partial_dims() else "-" for axis in range(2)]
+    for dim, axes in zip(dims, attr.multi_dims_mapping, strict=True):
+        assert axes == sorted(axes)
+        for axis in axes:
+            assert placement[axis] == "-"
+            placement[axis] = dim
+    return "".join(placement)
+
+
+def ask(direction, layout, operands, source, angle_placement="--"):
+    """The placements that the rule gives to the operands, and to each angle input by name."""
+    op = "fused_rope_" + "qkv"[: len(operands)]
+    rule = paddle.base.core.get_phi_spmd_rule(op + "_grad" * (direction == "backward"))
+    angle_dims = [source.get(name, ABSENT) for name in ANGLE_INPUTS]
+    angles = [spec(dims, only(angle_placement, dims)) for dims in angle_dims]
+    given = [spec(layout, placement) for placement in operands]
+    if direction == "reverse":
+        inputs, outputs = rule.infer_backward(
+            *(spec(layout) for _ in given), *angles, *given, layout
+        )
+    else:
+        inputs, outputs = rule.infer_forward(*given, *angles, layout)
+    count = len(operands)
+    decided = [placement_of(attr, layout) for attr in outputs]
+    assert [placement_of(attr, layout) for attr in inputs[:count]] == decided
+    others = map(placement_of, inputs[count:], angle_dims)
+    return decided, dict(zip(ANGLE_INPUTS, others, strict=True))
+
+
+def only(placement, dims):
+    return "".join(x if x in dims else "-" for x in placement)
+
+
+def following(tokens, own):
+    """An operand takes q's token sharding, and keeps its heads' if those mesh axes are free."""
+    clash = any(x == "h" and token != "-" for x, token in zip(own, tokens, strict=True))
+    heads = "--" if clash else only(own, "h")
+    return "".join(max(pair) for pair in zip(tokens, heads, strict=True))
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward", "reverse"])
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "bhsd"])
+@pytest.mark.parametrize("source", SOURCES)
+def test_everything_follows_q_on_batch_and_sequence(direction, layout, source):
+    for q in PLACEMENTS:
+        tokens = only(q, "bs")
+        for k, v in zip(PLACEMENTS, reversed(PLACEMENTS), strict=True):
+            operands, angles = ask(direction, layout, [q, k, v], SOURCES[source])
+            assert operands == [only(q, "bsh"), following(tokens, k), following(tokens, v)]
+            assert angles == {x: only(tokens, SOURCES[source].get(x, "")) for x in ANGLE_INPUTS}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward", "reverse"])
+def test_packed_tokens_shard_like_a_sequence(direction):
+    for q in map("".join, itertools.product("-+thd", repeat=2)):
+        operands, angles = ask(direction, "thd", [q], {"position_ids": "t"})
+        assert (operands, angles["position_ids"]) == ([only(q, "th")], only(q, "t"))
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward", "reverse"])
+@pytest.mark.parametrize("source", [{}, {"cos": "rd", "sin": "rd"}], ids=["base", "long tables"])
+def test_a_shard_that_cannot_know_its_place_is_gathered(direction, source):
+    """Python never makes this call: it adds ids. One straight at the op must still be right."""
+    for q in PLACEMENTS:
+        assert ask(direction, "bshd", [q], source)[0] == [only(q, "bh")]
+
+
+def test_k_sharded_by_heads_moves_to_the_sequence():
+    operands, angles = ask("forward", "sbhd", ["s-", "h-"], SOURCES["exact tables"])
+    assert (operands, angles["cos"], angles["sin"]) == (["s-", "s-"], "s-", "s-")
+
+
+def test_tables_that_ids_index_are_replicated():
+    source = {"cos": "sd", "sin": "sd", "position_ids": "s"}
+    _, angles = ask("forward", "bshd", ["s-"], source, angle_placement="sd")
+    assert (angles["cos"], angles["position_ids"]) == ("--", "s-")
+
+
+@pytest.mark.parametrize("source", ["exact tables", "tables and ids"])
+def test_backward_slices_a_replicated_gradient_and_leaves_saved_shards_alone(source):
+    operands, angles = ask("backward", "bshd", ["--", "-h"], SOURCES[source], angle_placement="s-")
+    assert operands == ["s-", "sh"]
+    assert "s-" in angles.values()
+
+
+def test_bad_shapes_raise():
+    with pytest.raises(ValueError, match="position_ids must have shape"):
+        ask("forward", "bshd", ["s-"], {"position_ids": "r"})

@@ -1,0 +1,105 @@
+"""The corners of backward, through the registered gradient and through the route for views."""
+
+import gc
+import weakref
+
+import numpy as np
+import paddle
+import pytest
+
+from fused_rope_paddle import fused_rotary_position_embedding as rope
+from tests.helpers import PAIRINGS, assert_close, gradients_of, sample, tensor
+from tests.oracle import Rotation
+
+pytestmark = pytest.mark.usefixtures("device")
+HEADS = (4, 2, 3)
+
+
+@pytest.fixture(params=["contiguous", "view"])
+def leaf(request):
+    def make(x):
+        if request.param == "contiguous":
+            return tensor(x, "float64", grad=True)
+        view = tensor(x.swapaxes(1, 2), "float64").transpose([0, 2, 1, 3])
+        view.stop_gradient = False
+        return view
+
+    return make
+
+
+def draw(rng):
+    return [sample(rng, (2, 5, heads, 12), "float64") for heads in HEADS]
+
+
+def arbitrary_rotation(rng, pairing="half"):
+    cos, sin = sample(rng, (2, 5, 8), "float64")
+    options = {"cos": tensor(cos, "float64"), "sin": tensor(sin, "float64")}
+    return Rotation(cos, sin, pairing), options | {"use_neox_rotary_style": pairing == "adjacent"}
+
+
+@pytest.mark.parametrize("used", [(0,), (1,), (2,), (0, 2)], ids=str)
+def test_an_unused_output_gives_zeros(rng, leaf, used):
+    rotation, options = arbitrary_rotation(rng)
+    inputs, incoming = [leaf(x) for x in draw(rng)], draw(rng)
+    outputs = rope(*inputs, **options)
+    gradients = gradients_of(
+        [outputs[i] for i in used], inputs, [tensor(incoming[i], "float64") for i in used]
+    )
+    for i, gradient in enumerate(gradients):
+        assert_close(gradient, rotation.backward(incoming[i]) * (i in used))
+
+
+@pytest.mark.parametrize("others_stop_gradient", [False, True])
+@pytest.mark.parametrize("wanted", range(3))
+def test_the_gradient_of_one_operand(rng, leaf, wanted, others_stop_gradient):
+    rotation, options = arbitrary_rotation(rng)
+    inputs, incoming = [leaf(x) for x in draw(rng)], draw(rng)
+    for i, x in enumerate(inputs):
+        x.stop_gradient = others_stop_gradient and i != wanted
+    outputs = rope(*inputs, **options)
+    live = [i for i, out in enumerate(outputs) if not out.stop_gradient]
+    root = gradients_of if others_stop_gradient else paddle.grad
+    (gradient,) = root(
+        [outputs[i] for i in live], [inputs[wanted]], [tensor(incoming[i], "float64") for i in live]
+    )
+    assert_close(gradient, rotation.backward(incoming[wanted]))
+
+
+@pytest.mark.parametrize("used", [(0, 1, 2), (1,)], ids=str)
+@pytest.mark.parametrize("pairing", PAIRINGS)
+def test_the_gradient_of_the_gradient_is_the_rotation(rng, leaf, pairing, used):
+    rotation, options = arbitrary_rotation(rng, pairing)
+    inputs, incoming, probes = [leaf(x) for x in draw(rng)], [leaf(g) for g in draw(rng)], draw(rng)
+    first = gradients_of(rope(*inputs, **options), inputs, incoming, create_graph=True)
+    second = gradients_of(
+        [first[i] for i in used], incoming, [tensor(probes[i], "float64") for i in used]
+    )
+    for i, actual in enumerate(second):
+        assert_close(actual, rotation.forward(probes[i]) * (i in used))
+
+
+def test_tables_get_no_gradient(rng, leaf):
+    rotation, options = arbitrary_rotation(rng)
+    options["cos"].stop_gradient = options["sin"].stop_gradient = False
+    q, g = leaf(draw(rng)[0]), draw(rng)[0]
+    rope(q, **options)[0].backward(tensor(g, "float64"))
+    assert_close(q.grad, rotation.backward(g))
+    assert options["cos"].grad is None
+    assert options["sin"].grad is None
+
+
+def test_ids_changed_before_backward_are_an_error(rng, leaf):
+    ids = tensor(np.arange(5), "int64")
+    out = rope(leaf(draw(rng)[0]), position_ids=ids)[0]
+    ids._bump_inplace_version()
+    with pytest.raises((RuntimeError, OSError), match=r"changed before backward|inplace"):
+        out.backward(tensor(draw(rng)[0], "float64"))
+
+
+def test_the_graph_holds_no_output(rng, leaf):
+    q_out, k_out, _ = rope(*(leaf(x) for x in draw(rng)[:2]))
+    watched = weakref.ref(k_out)
+    del k_out
+    gc.collect()
+    assert watched() is None
+    assert not q_out.stop_gradient
