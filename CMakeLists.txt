@@ -33,6 +33,7 @@ target_compile_options(kernels PRIVATE
 # The ops and their rules need no Python, so that C++ inference can load them too.
 add_library(fused_rope_ops SHARED
   custom_ops/device.cc
+  custom_ops/packed_positions.cc
   custom_ops/tensors.cc
   custom_ops/rotate/op.cc
   custom_ops/rotate/run.cc
@@ -45,7 +46,9 @@ if(PADDLE_HAS_SPMD)
 endif()
 
 if(CMAKE_CUDA_COMPILER_LOADED)
-  target_sources(kernels PRIVATE custom_ops/kernels/cuda/rotate.cu)
+  target_sources(kernels PRIVATE
+    custom_ops/kernels/cuda/packed_positions.cu
+    custom_ops/kernels/cuda/rotate.cu)
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
   set_source_files_properties(custom_ops/device.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)
   target_include_directories(fused_rope_ops SYSTEM PRIVATE ${FUSED_ROPE_CUDA_INCLUDES})

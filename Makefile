@@ -1,17 +1,24 @@
 # PYTHON makes the virtual environment. If it has a Paddle, that one is used.
 PYTHON ?= python3
 VENV := .venv
+EXTRAS := test,lint
+MAKEFLAGS += --no-print-directory
 IN_VENV := . $(VENV)/bin/activate &&
 PIP := $(IN_VENV) pip install --quiet
 SOURCES = $(shell find custom_ops spmd_rules benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 
-.PHONY: build test demo generate lint format check-cuda clean
+.PHONY: build test test-peers demo generate lint format check-cuda clean
 
 build: $(VENV)/ready
 	$(IN_VENV) python setup.py --quiet build_ext --inplace
 
 test: build
 	$(IN_VENV) python -m pytest $(PYTEST_ARGS)
+
+test-peers:
+	for peer in transformers paddleformers; do \
+		$(MAKE) test VENV=build/$$peer EXTRAS=test,$$peer PYTEST_ARGS=tests/peers/test_$$peer.py || exit; \
+	done
 
 demo: build
 	$(IN_VENV) python -m examples.launch 2 examples.train_sharded
@@ -42,5 +49,5 @@ clean:
 $(VENV)/ready: pyproject.toml
 	scripts/make_venv.sh "$(PYTHON)" $(VENV)
 	$(PIP) "setuptools>=77" "cmake>=3.24"
-	$(PIP) --no-build-isolation --editable ".[test,lint]"
+	$(PIP) --no-build-isolation --editable ".[$(EXTRAS)]"
 	touch $@

@@ -40,19 +40,19 @@ py::object ToPython(const Tensor& tensor) {
   return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
 }
 
-using RotationTuple = std::tuple<std::string, std::string, int, int, int64_t, int64_t, int64_t>;
+using RotationTuple =
+    std::tuple<std::string, std::string, int, int, int64_t, int64_t, int64_t, bool>;
 
 Rotation RotationOf(const RotationTuple& attributes) {
   return std::apply([](const auto&... values) { return Rotation::Parse(values...); }, attributes);
 }
 
 py::tuple RotateViews(const py::tuple& operands, const py::tuple& angles,
-                      const RotationTuple& attributes, bool transposed) {
+                      const RotationTuple& attributes) {
   std::vector<Tensor> tensors = TensorsOf({operands, angles});
   {
     const py::gil_scoped_release unlocked;
-    tensors = Rotate(tensors, RotationOf(attributes),
-                     transposed ? Direction::kTransposed : Direction::kForward);
+    tensors = Rotate(tensors, RotationOf(attributes));
   }
   py::tuple outputs(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i) {

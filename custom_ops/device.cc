@@ -39,6 +39,13 @@ void Device::Run(const RotateParams& params) const {
   cpu::Rotate(params);
 }
 
+void Device::Run(const PackedPositionsParams& params) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::PackedPositions(params, stream_);
+#endif
+  cpu::PackedPositions(params);
+}
+
 void Device::FillWithZeros(paddle::Tensor& contiguous) const {
   const size_t bytes = contiguous.numel() * phi::SizeOf(contiguous.dtype());
   if (bytes == 0) return;

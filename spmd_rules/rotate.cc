@@ -115,7 +115,7 @@ SpmdInfo InferByName(const InferSpmdContext& context) {
   const auto one = BitCast<int64_t>(1.0);
   return WithPaddleErrors([&] {
     const auto& layout = paddle::get<std::string>(context.AttrAt(0));
-    return Infer(inputs, Rotation::Parse(layout, "half", 0, 0, 0, one, one), kPass);
+    return Infer(inputs, Rotation::Parse(layout, "half", 0, 0, 0, one, one, false), kPass);
   });
 }
 

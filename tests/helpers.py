@@ -35,11 +35,23 @@ def sample(rng, shape, dtype="float32"):
     return rng.standard_normal(shape).astype(numpy_dtype(dtype)).astype(np.float64)
 
 
+def in_layout(x, layout):
+    """From the oracle's [batch, seq, heads, head_dim]."""
+    return x[0] if layout == "thd" else x.transpose(["bshd".index(dim) for dim in layout])
+
+
 def tensor(array, dtype="float32", *, grad=False, place=None):
     array = np.array(array, dtype=numpy_dtype(dtype), order="C")
     if dtype == "bfloat16":
         array = array.view(np.uint16)
     return paddle.to_tensor(array, place=place, stop_gradient=not grad)
+
+
+def transposed_view(array, order, dtype="float32", *, grad=False):
+    """A leaf equal to `array`, whose dimensions lie in memory in this order."""
+    view = tensor(array.transpose(order), dtype).transpose(np.argsort(order).tolist())
+    view.stop_gradient = not grad
+    return view
 
 
 def values(x):

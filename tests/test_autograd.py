@@ -8,7 +8,7 @@ import paddle
 import pytest
 
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.helpers import PAIRINGS, assert_close, gradients_of, sample, tensor
+from tests.helpers import PAIRINGS, assert_close, gradients_of, sample, tensor, transposed_view
 from tests.oracle import Rotation
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -20,9 +20,7 @@ def leaf(request):
     def make(x):
         if request.param == "contiguous":
             return tensor(x, "float64", grad=True)
-        view = tensor(x.swapaxes(1, 2), "float64").transpose([0, 2, 1, 3])
-        view.stop_gradient = False
-        return view
+        return transposed_view(x, [0, 2, 1, 3], "float64", grad=True)
 
     return make
 

@@ -4,8 +4,6 @@
 #include "custom_ops/kernels/angles.h"
 #include "custom_ops/kernels/types.h"
 
-struct CUstream_st;
-
 namespace fused_rope {
 
 constexpr int kMaxOperands = 3;

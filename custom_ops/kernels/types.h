@@ -11,6 +11,8 @@
 #define FUSED_ROPE_INLINE inline
 #endif
 
+struct CUstream_st;  // What cudaStream_t points to.
+
 namespace fused_rope {
 
 enum class DType : int { kFloat16, kBFloat16, kFloat32, kFloat64 };

@@ -17,17 +17,18 @@ using Dims = std::vector<int64_t>;
 void Forward(Context* context) {
   WithPaddleErrors([&] {
     const Rotation rotation = Rotation::Parse(context->Attrs());
-    SetOutputs(context, Rotate(*context->AllMutableInput(), rotation, Direction::kForward));
+    SetOutputs(context, Rotate(*context->AllMutableInput(), rotation));
   });
 }
 
 // The rotation is linear: its gradient is its transpose, and the gradient of that is itself.
-template <Direction kDirection>
+template <int kOrder>
 void Backward(Context* context) {
   WithPaddleErrors([&] {
-    const Rotation rotation = Rotation::Parse(context->Attrs());
+    Rotation rotation = Rotation::Parse(context->Attrs());
+    rotation.transposed ^= kOrder % 2;
     const auto heads = context->AttrAt<std::vector<int>>(kHeadsAttribute);
-    SetOutputs(context, RotateGradients(*context->AllMutableInput(), rotation, kDirection, heads));
+    SetOutputs(context, RotateGradients(*context->AllMutableInput(), rotation, heads));
   });
 }
 
@@ -50,18 +51,21 @@ std::vector<std::string> Names(int operands, const std::string& suffix) {
   return names;
 }
 
+std::vector<std::string> InputNames(int operands, const std::string& suffix) {
+  std::vector<std::string> names = Names(operands, suffix);
+  for (const char* input : kAngleInputNames) names.push_back(paddle::Optional(input));
+  return names;
+}
+
 // Order 0 is the op, 1 its gradient, 2 the gradient of that.
 void Register(const std::string& name, int operands, int order) {
   const std::string in = "", out = "_out", grad = paddle::kGradTensorSuffix;
   const std::string suffixes[3][2] = {
       {in, out}, {out + grad, in + grad}, {in + grad + grad, out + grad + grad}};
-  const paddle::KernelFunc kernels[3] = {Forward, Backward<Direction::kTransposed>,
-                                         Backward<Direction::kForward>};
+  const paddle::KernelFunc kernels[3] = {Forward, Backward<1>, Backward<2>};
 
-  std::vector<std::string> inputs = Names(operands, suffixes[order][0]);
-  for (const char* input : kAngleInputNames) inputs.push_back(paddle::Optional(input));
   paddle::OpMetaInfoBuilder op(std::string(name), order);
-  op.Inputs(std::move(inputs))
+  op.Inputs(InputNames(operands, suffixes[order][0]))
       .Outputs(Names(operands, suffixes[order][1]))
       .Attrs(std::vector<std::string>(kRotationAttributes))
       .SetKernelFn(kernels[order])
@@ -75,11 +79,37 @@ void Register(const std::string& name, int operands, int order) {
 #endif
 }
 
+#ifdef FUSED_ROPE_WITH_SPMD
+void ForwardInPlace(Context* context) {
+  WithPaddleErrors(
+      [&] { RotateInPlace(*context->AllMutableInput(), Rotation::Parse(context->Attrs())); });
+}
+
+// Brings the rule to distributed tensors that are rotated in place. Python records the gradient:
+// a registered one would reach only the returned tensors, not those that were overwritten.
+void RegisterInPlace(const std::string& name, int operands) {
+  std::unordered_map<std::string, std::string> overwrites;
+  for (const std::string& operand : Names(operands, "")) overwrites[operand] = operand + "_out";
+  paddle::OpMetaInfoBuilder(name + "_inplace", 0)
+      .Inputs(InputNames(operands, ""))
+      .Outputs(Names(operands, "_out"))
+      .Attrs(std::vector<std::string>(kRotationAttributes))
+      .SetInplaceMap(std::move(overwrites))
+      .SetKernelFn(ForwardInPlace)
+      .SetInferShapeFn([](auto&, auto&, auto&) { return std::vector<Dims>{}; })
+      .SetInferDtypeFn([](auto&, auto&, auto&) { return std::vector<phi::DataType>{}; })
+      .SetInferSpmdFn(spmd::RotateRule);
+}
+#endif
+
 [[maybe_unused]] const bool kRegistered = [] {
   std::string name = "fused_rope_";
   for (int operands = 1; operands <= kMaxOperands; ++operands) {
     name += kOperandNames[operands - 1];
     for (int order = 0; order <= 2; ++order) Register(name, operands, order);
+#ifdef FUSED_ROPE_WITH_SPMD
+    if (operands < kMaxOperands) RegisterInPlace(name, operands);
+#endif
   }
   return true;
 }();

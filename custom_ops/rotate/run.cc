@@ -120,6 +120,7 @@ RotateParams CheckedParams(const std::vector<Tensor>& inputs, const Rotation& ro
   params.pairing = rotation.pairing;
   params.rotary_start = rotation.rotary_start;
   params.rotary_dim = width;
+  params.transposed = rotation.transposed;
   return params;
 }
 
@@ -145,10 +146,8 @@ void Launch(const RotateParams& params, const Device& device) {
 
 }  // namespace
 
-std::vector<Tensor> Rotate(const std::vector<Tensor>& inputs, const Rotation& rotation,
-                           Direction direction) {
+std::vector<Tensor> Rotate(const std::vector<Tensor>& inputs, const Rotation& rotation) {
   RotateParams params = CheckedParams(inputs, rotation);
-  params.transposed = direction == Direction::kTransposed;
   const Device device(inputs[0], "q");
   std::vector<Tensor> outputs;
   for (size_t i = 0; i < OperandCount(inputs); ++i) {
@@ -179,7 +178,7 @@ void RotateInPlace(const std::vector<Tensor>& inputs, const Rotation& rotation) 
 }
 
 std::vector<Tensor> RotateGradients(const std::vector<Tensor>& inputs, const Rotation& rotation,
-                                    Direction direction, const std::vector<int>& heads) {
+                                    const std::vector<int>& heads) {
   const size_t count = OperandCount(inputs);
   const auto arrived = [&](size_t i) {
     return inputs[i].defined() && inputs[i].dims().size() == rotation.layout.rank &&
@@ -190,7 +189,7 @@ std::vector<Tensor> RotateGradients(const std::vector<Tensor>& inputs, const Rot
     if (i >= count || arrived(i)) present.push_back(inputs[i]);
   }
   Require(present.size() > kAngleInputs, "one of the outputs must have a gradient, got none");
-  std::vector<Tensor> outputs = Rotate(present, rotation, direction);
+  std::vector<Tensor> outputs = Rotate(present, rotation);
 
   const Tensor& like = present[0];
   for (size_t i = 0; i < count; ++i) {

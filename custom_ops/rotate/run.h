@@ -8,18 +8,15 @@
 
 namespace fused_rope {
 
-enum class Direction { kForward, kTransposed };
-
 // `inputs` holds one to three operands and then the angle inputs, all with any strides. The outputs
 // are contiguous.
-std::vector<Tensor> Rotate(const std::vector<Tensor>& inputs, const Rotation& rotation,
-                           Direction direction);
+std::vector<Tensor> Rotate(const std::vector<Tensor>& inputs, const Rotation& rotation);
 
 // Overwrites the operands. If it raises, nothing has been written.
 void RotateInPlace(const std::vector<Tensor>& inputs, const Rotation& rotation);
 
 // Like Rotate, but an undefined operand, as the gradient of an unused output is, gives zeros.
 std::vector<Tensor> RotateGradients(const std::vector<Tensor>& inputs, const Rotation& rotation,
-                                    Direction direction, const std::vector<int>& heads);
+                                    const std::vector<int>& heads);
 
 }  // namespace fused_rope

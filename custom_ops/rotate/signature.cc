@@ -110,8 +110,8 @@ int64_t CheckWindow(const RotationShapes& shapes, const Rotation& rotation,
 }  // namespace
 
 Rotation Rotation::Parse(const std::string& layout, const std::string& pairing, int rotary_start,
-                         int rotary_dim, int64_t offset, int64_t base_bits,
-                         int64_t amplitude_bits) {
+                         int rotary_dim, int64_t offset, int64_t base_bits, int64_t amplitude_bits,
+                         bool transposed) {
   const Layout* found = std::find_if(std::begin(kLayouts), std::end(kLayouts),
                                      [&](const Layout& known) { return layout == known.name; });
   Require(found != std::end(kLayouts), "layout must be bshd, sbhd, bhsd or thd, got '", layout,
@@ -125,10 +125,8 @@ Rotation Rotation::Parse(const std::string& layout, const std::string& pairing, 
   const auto base = BitCast<double>(base_bits), amplitude = BitCast<double>(amplitude_bits);
   Require(base > 0 && std::isfinite(base), "base must be positive and finite, got ", base);
   Require(std::isfinite(amplitude), "amplitude must be finite, got ", amplitude);
-  return {*found,       pairing == "half" ? Pairing::kHalf : Pairing::kAdjacent,
-          rotary_start, rotary_dim,
-          offset,       base,
-          amplitude};
+  const Pairing paired = pairing == "half" ? Pairing::kHalf : Pairing::kAdjacent;
+  return {*found, paired, rotary_start, rotary_dim, offset, base, amplitude, transposed};
 }
 
 Rotation Rotation::Parse(const std::vector<paddle::any>& attributes) {
@@ -136,7 +134,8 @@ Rotation Rotation::Parse(const std::vector<paddle::any>& attributes) {
   return Parse(any_cast<const std::string&>(attributes.at(0)),
                any_cast<const std::string&>(attributes.at(1)), any_cast<int>(attributes.at(2)),
                any_cast<int>(attributes.at(3)), any_cast<int64_t>(attributes.at(4)),
-               any_cast<int64_t>(attributes.at(5)), any_cast<int64_t>(attributes.at(6)));
+               any_cast<int64_t>(attributes.at(5)), any_cast<int64_t>(attributes.at(6)),
+               any_cast<bool>(attributes.at(7)));
 }
 
 RotationShapes::RotationShapes(const std::vector<std::optional<Shape>>& inputs) {

@@ -48,12 +48,13 @@ inline const std::vector<std::string> kRotationAttributes = {
     "rotary_start: int",        // Where the window starts in the head.
     "rotary_dim: int",          // Its width. 0: the angle input's, or else the rest of the head.
     "offset: int64_t",          // Added to every position.
-    "base_bits: int64_t",       //
+    "base_bits: int64_t",       // Gives the frequencies if no input does.
     "amplitude_bits: int64_t",  // Multiplies the cos and sin of frequencies or a base.
+    "transposed: bool",         // Apply the transpose, as backward does.
     // Each operand's heads. Backward saves no operand, yet must make zeros for an unused output.
     "heads: std::vector<int>",
 };
-constexpr size_t kHeadsAttribute = 7;
+constexpr size_t kHeadsAttribute = 8;
 
 struct Rotation {
   Layout layout;
@@ -63,9 +64,11 @@ struct Rotation {
   int64_t offset;
   double base;
   double amplitude;
+  bool transposed;
 
   static Rotation Parse(const std::string& layout, const std::string& pairing, int rotary_start,
-                        int rotary_dim, int64_t offset, int64_t base_bits, int64_t amplitude_bits);
+                        int rotary_dim, int64_t offset, int64_t base_bits, int64_t amplitude_bits,
+                        bool transposed);
   static Rotation Parse(const std::vector<paddle::any>& attributes);
 };
 

@@ -1,5 +1,16 @@
 """Fused rotary position embedding for PaddlePaddle."""
 
+from . import apex
 from .functional import fused_rotary_position_embedding
+from .layer import RotaryEmbedding
+from .patching import patch
+from .positions import packed_positions, zigzag_positions
 
-__all__ = ["fused_rotary_position_embedding"]
+__all__ = [
+    "RotaryEmbedding",
+    "apex",
+    "fused_rotary_position_embedding",
+    "packed_positions",
+    "patch",
+    "zigzag_positions",
+]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import numbers
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import paddle
 
 _TENSORS = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
+
+
+def is_tensor(value: object) -> bool:
+    return isinstance(value, _TENSORS)
 
 
 def require_tensor(name: str, value: object) -> None:
@@ -33,12 +36,20 @@ def require_positive(name: str, value: object) -> float:
     return float(value)
 
 
-@contextlib.contextmanager
-def renaming(**names: str) -> Iterator[None]:
-    """Makes the op's errors name its inputs as the caller knows them."""
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        message = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error))
-        error.args = (message,)
-        raise
+def require_integer(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
+    return int(value)
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+    return value
+
+
+def rename_arguments(error: Exception, names: Mapping[str, str]) -> None:
+    """Makes an error of the op name its inputs as the caller knows them."""
+    error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)

@@ -27,7 +27,7 @@ def rotate(
         if x is not None and x.is_dist():
             return rotate_distributed(operands, angles, attributes)
     if not wants_gradient(operands):  # Paddle's dispatch costs several decode steps of GPU time.
-        return native.rotate(operands, angles, attributes, False)
+        return native.rotate(operands, angles, attributes)
     if strided_gradients or not all(x is None or x.is_contiguous() for x in operands + angles):
         return rotate_views(operands, angles, attributes)
     angles = Angles(*(x if x is None or x.stop_gradient else x.detach() for x in angles))

@@ -30,17 +30,21 @@ def with_placeholders(angles: Angles) -> Angles:
     return Angles(*(placeholder if x is None else x for x in angles))
 
 
-def rotate_distributed(
-    operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes
-) -> tuple[Tensor, ...]:
+def prepare_angles(operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes) -> Angles:
+    """Checks the call, and returns angle inputs with which every shard knows where it lies."""
     require_sharding_rules()
     check_shapes(operands, angles, attributes)  # Before anything is resharded.
     seq = operands[0].shape[seq_dim(attributes.layout)]
     if not _has_entry_per_token(angles, seq):
         angles = angles._replace(position_ids=_arange(seq, paddle.get_device()))
+    return with_placeholders(Angles(*(x if x is None else x.detach() for x in angles)))
 
+
+def rotate_distributed(
+    operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes
+) -> tuple[Tensor, ...]:
+    angles = prepare_angles(operands, angles, attributes)
     # The op gets aliases: Paddle makes its plain inputs distributed in place, and ignores no_grad.
-    angles = with_placeholders(Angles(*(x if x is None else x.detach() for x in angles)))
     aliases = tuple(x.detach() for x in operands)
     if not wants_gradient(operands):
         return run_op(aliases, angles, attributes)

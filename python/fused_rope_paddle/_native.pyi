@@ -3,7 +3,7 @@ from paddle import Tensor
 from ._signature import Angles, Attributes
 
 def rotate(
-    operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes, transposed: bool, /
+    operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes, /
 ) -> tuple[Tensor, ...]: ...
 def rotate_in_place(
     operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes, /

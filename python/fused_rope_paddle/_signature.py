@@ -8,6 +8,8 @@ from typing import NamedTuple
 from paddle import Tensor
 
 OPERAND_NAMES = ("q", "k", "v")
+LAYOUTS = ("bshd", "sbhd", "bhsd", "thd")
+PAIRINGS = ("half", "adjacent")
 _FLOAT64, _INT64 = struct.Struct("d"), struct.Struct("q")
 
 
@@ -33,6 +35,11 @@ class Attributes(NamedTuple):
     offset: int = 0
     base_bits: int = float_bits(10000.0)
     amplitude_bits: int = float_bits(1.0)
+    transposed: bool = False
+
+    def for_backward(self) -> Attributes:
+        """The rotation is linear, so its gradient is its transpose, to any order."""
+        return self._replace(transposed=not self.transposed)
 
 
 def seq_dim(layout: str) -> int:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from ._arguments import renaming, require_flag, require_positive, require_tensor
+from ._amp import cast_for_amp
+from ._arguments import rename_arguments, require_flag, require_positive, require_tensor
 from ._dispatch import rotate
 from ._signature import Angles, Attributes, float_bits
 from ._to_static import unified
@@ -51,19 +52,17 @@ def fused_rotary_position_embedding(
     ):  # fmt: skip
         if value is not None:
             require_tensor(name, value)
-    angles = Angles(cos, sin, None, None, position_ids)
     attributes = Attributes(
         "sbhd" if require_flag("time_major", time_major) else "bshd",
         "adjacent" if require_flag("use_neox_rotary_style", use_neox_rotary_style) else "half",
         base_bits=float_bits(require_positive("rotary_emb_base", rotary_emb_base)),
     )
-    if v is None and k is None:
-        return rotate((q,), angles, attributes)[0], None, None
-    if v is None:
-        q, k = rotate((q, k), angles, attributes)
-    elif k is None:
-        with renaming(k="v"):
-            q, v = rotate((q, v), angles, attributes)
-    else:
-        q, k, v = rotate((q, k, v), angles, attributes)
-    return q, k, v
+    given = tuple([x for x in (q, k, v) if x is not None])
+    operands, angles = cast_for_amp(given, Angles(cos, sin, None, None, position_ids))
+    try:
+        outputs = rotate(operands, angles, attributes)
+    except (TypeError, ValueError) as error:
+        if k is None:  # v took its place.
+            rename_arguments(error, {"k": "v"})
+        raise
+    return outputs[0], None if k is None else outputs[1], None if v is None else outputs[-1]

@@ -5,9 +5,10 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
+from fused_rope_paddle import RotaryEmbedding, apex, packed_positions
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed.cases import assert_shard, check, check_without_traffic, shard
-from tests.helpers import sample, tensor
+from tests.helpers import sample, tensor, values
 from tests.oracle import Rotation
 
 LINE = dist.ProcessMesh(np.arange(8))
@@ -87,6 +88,47 @@ def test_recompute(rng):
     out = recompute(lambda q: rope(q, q)[1], q, use_reentrant=False)
     out.backward(shard(x, LINE, BY_SEQUENCE))
     assert_shard(q.grad, ROTATION.backward(x), LINE, BY_SEQUENCE)
+
+
+@pytest.mark.parametrize(
+    ("q_where", "k_where", "message"),
+    [
+        ([dist.Shard(3)], [dist.Shard(3)], "q must be neither partial nor sharded along head_dim"),
+        (BY_SEQUENCE, [dist.Replicate()], "k must be sharded like q"),
+        (BY_SEQUENCE, None, "k must be distributed"),
+    ],
+)
+def test_in_place_refuses_what_would_be_resharded(rng, q_where, k_where, message):
+    x = sample(rng, (2, 16, 2, 8))
+    q, k = shard(x, LINE, q_where), shard(x, LINE, k_where) if k_where else tensor(x)
+    with pytest.raises(ValueError, match=message):
+        RotaryEmbedding(8).rotate_(q, k)
+    assert_shard(q, x, LINE, q_where)
+
+
+def test_in_place_with_an_unused_k(rng):
+    x, where = sample(rng, (2, 16, 4, 8)), [dist.Shard(1), dist.Shard(2)]
+    leaves = [shard(x, GRID, where, grad=True) for _ in range(2)]
+    q, _ = RotaryEmbedding(8, pairing="adjacent").rotate_(*(leaf.clone() for leaf in leaves))
+    q.backward(shard(x, GRID, where))
+    assert_shard(leaves[0].grad, ROTATION.backward(x), GRID, where)
+    assert not values(leaves[1].grad._local_value()).any()
+
+
+@pytest.mark.parametrize("transpose_output_memory", [False, True])
+def test_apex(rng, transpose_output_memory):
+    x, angles = sample(rng, (2, 16, 2, 8)), sample(rng, (16, 8))
+    t, where = x.swapaxes(0, 1), [dist.Shard(0)]
+    freqs = tensor(angles[:, None, None])
+    out = apex.fused_apply_rotary_pos_emb(shard(t, LINE, where), freqs, transpose_output_memory)
+    expected = Rotation(np.cos(angles), np.sin(angles), "half").forward(x)
+    assert_shard(out, expected.swapaxes(0, 1), LINE, where)
+    assert not freqs.is_dist()
+
+
+def test_packed_positions_of_replicated_bounds():
+    positions = packed_positions(shard(np.array([0, 2, 5]), LINE, [dist.Replicate()], "int32"), 6)
+    assert positions._local_value().tolist() == [0, 1, 0, 1, 2, 0]
 
 
 def test_shapes_are_checked_whole(rng):

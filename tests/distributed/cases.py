@@ -1,14 +1,16 @@
 """Checks of one sharded call, which the scripts beside this run on each of their ranks."""
 
+import functools
 import itertools
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
+from fused_rope_paddle import RotaryEmbedding
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.helpers import assert_close, sample, tensor, values
-from tests.oracle import Rotation
+from tests.helpers import assert_close, in_layout, sample, tensor, values
+from tests.oracle import Rotation, frequencies
 
 HEAD_DIM = 8
 SOURCES = [
@@ -24,12 +26,6 @@ SOURCES = [
 def placements(text, layout):
     """One character per mesh axis: "-" replicates, and a letter of `layout` shards that."""
     return [dist.Replicate() if x == "-" else dist.Shard(layout.index(x)) for x in text]
-
-
-def in_layout(x, layout):
-    if layout == "thd":
-        return x[0]
-    return x.transpose(["bshd".index(dim) for dim in layout])
 
 
 def shard(x, mesh, where, dtype="float32", grad=False):
@@ -66,6 +62,36 @@ def drop_in(rng, source, layout, batch, seq):
         return outputs[: len(operands)]
 
     return call, rotation
+
+
+LAYER_SOURCES = ["offset", "scaled and ids", "several axes", "length-dependent"]
+
+
+def layer(rng, source, layout, batch, seq, in_place=False):
+    """Like `drop_in`, for a RotaryEmbedding with a trailing window."""
+    options, positions, per_pair = {}, 5, frequencies(10000.0, 6)
+    angles = np.arange(5, 5 + seq)[:, None] * per_pair
+    if source == "several axes":
+        ids = rng.integers(0, 50, (3, batch, seq))
+        options["axes"], positions = [2, 0, 1], tensor(ids, "int64")
+        angles = np.moveaxis(ids[[2, 0, 1]], 0, -1) * per_pair
+    elif source != "offset":
+        ids = rng.integers(0, 50, (batch, seq))
+        positions, angles = tensor(ids, "int64"), ids[..., None] * per_pair / 4
+        options["scaling"] = {"rope_type": "linear", "factor": 4}
+    if source == "length-dependent":
+        options["scaling"] = {"rope_type": "longrope", "original_max_position_embeddings": 8}
+        options["scaling"] |= {"short_factor": [1] * 3, "long_factor": [4] * 3, "factor": 1}
+    embedding = RotaryEmbedding(HEAD_DIM, rotary_start=2, layout=layout, **options)
+
+    def call(q, k=None):
+        if not in_place:
+            return embedding(q, k, positions)[: 1 if k is None else 2]
+        operands = [x.clone() for x in (q, k) if x is not None]
+        embedding.rotate_(*operands, positions=positions)
+        return operands
+
+    return call, Rotation.by_angles(angles, "half", start=2)
 
 
 def check(mesh, given, source="base", layout="bshd", *, shape=(4, 16), heads=(8, 4, 4), **options):
@@ -116,6 +142,12 @@ def check_without_traffic(mesh):
     every = ["".join(x) for x in itertools.product("-bsh", repeat=mesh.ndim)]
     for where, source, layout in itertools.product(every, SOURCES, ["bshd", "sbhd"]):
         run([where] * 2, source, layout, shape=(8, 16), heads=(16, 8))
+
+    for where, source, in_place in itertools.product(every, LAYER_SOURCES, [False, True]):
+        make = functools.partial(layer, in_place=in_place)
+        run([where] * 2, source, "bhsd", shape=(8, 16), heads=(16, 8), make=make)
+        if "b" not in where:
+            run([where.replace("s", "t")], source, "thd", shape=(1, 16), make=make)
 
     rest = "-" * (mesh.ndim - 1)
     by_sequence, by_heads, nowhere = "s" + rest, "h" + rest, "-" + rest

@@ -6,8 +6,16 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
 
-from tests.distributed.cases import HEAD_DIM, SOURCES, drop_in, in_layout, placements, shard
-from tests.helpers import sample, tensor, values
+from tests.distributed.cases import (
+    HEAD_DIM,
+    LAYER_SOURCES,
+    SOURCES,
+    drop_in,
+    layer,
+    placements,
+    shard,
+)
+from tests.helpers import in_layout, sample, tensor, values
 
 MESH = dist.ProcessMesh(np.arange(8).reshape(2, 4))
 COLLECTIVES = {
@@ -87,6 +95,11 @@ def check_step(program, batch, expected):
 @pytest.mark.parametrize(("layout", "where"), [("bshd", "sh"), ("sbhd", "bs")])
 def test_the_partitioned_program_has_no_collective(rng, source, layout, where):
     check_step(*partition(rng, source, layout, where))
+
+
+@pytest.mark.parametrize("source", LAYER_SOURCES)
+def test_nor_has_the_layers(rng, source):
+    check_step(*partition(rng, source, "bhsd", "sh", make=layer))
 
 
 @pytest.mark.parametrize("source", ["base", "exact tables"])

@@ -6,11 +6,13 @@ import pytest
 from paddle.device import cuda
 from paddle.device.cuda.graphs import CUDAGraph
 
+from fused_rope_paddle import RotaryEmbedding, packed_positions
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.helpers import assert_close, gradients_of, sample, tensor, values
 from tests.oracle import Rotation
 
 pytestmark = pytest.mark.gpu
+LINEAR = {"rope_type": "linear", "factor": 2}
 
 
 def test_a_chain_of_calls_on_another_stream(rng):
@@ -25,6 +27,7 @@ def test_a_chain_of_calls_on_another_stream(rng):
     assert_close(out, Rotation.by_base(40 * np.arange(2048), 128, "adjacent").forward(x), noise=200)
 
 
+@pytest.mark.pooled
 @pytest.mark.parametrize("grad", [False, True])
 def test_a_graph_holds_one_kernel_and_replays_on_new_ids(rng, tmp_path, grad):
     """Capture fails on any synchronisation, and misses work on any stream but the current one."""
@@ -46,6 +49,7 @@ def test_a_graph_holds_one_kernel_and_replays_on_new_ids(rng, tmp_path, grad):
     graph.reset()
 
 
+@pytest.mark.pooled
 @pytest.mark.parametrize("view", [False, True])
 def test_only_outputs_are_allocated_and_no_activation_is_saved(rng, view):
     def make():
@@ -62,9 +66,24 @@ def test_only_outputs_are_allocated_and_no_activation_is_saved(rng, view):
     second = rope(*first)[:2]
     del first
     assert cuda.memory_allocated() - before == 2 * size
-    if not view:
-        gradients = gradients_of(second, leaves, incoming)
-        assert cuda.memory_allocated() - before == (2 + len(gradients)) * size
+    gradients = gradients_of(second, leaves, incoming)
+    assert cuda.memory_allocated() - before == (2 + len(gradients)) * size
+
+
+@pytest.mark.pooled
+def test_a_packed_step_in_place_is_capturable_and_allocates_only_positions(rng):
+    x, layer = sample(rng, (6, 3, 16)), RotaryEmbedding(16, layout="thd", scaling=LINEAR)
+    q, bounds = tensor(x), tensor([0, 2, 5], "int32")
+    graph = CUDAGraph()
+    graph.capture_begin()
+    positions = packed_positions(bounds, 6)
+    before = cuda.memory_allocated()
+    layer.rotate_(q, positions=positions)
+    assert cuda.memory_allocated() == before
+    graph.capture_end()
+    graph.replay()
+    assert_close(q, Rotation.by_base(np.array([0, 1, 0, 1, 2, 0]) / 2, 16, "half").forward(x))
+    graph.reset()
 
 
 @pytest.mark.huge

@@ -1,0 +1,68 @@
+"""Times the ops on the GPU beside a device copy and the peers that are installed.
+
+Each result is checked before it is timed. docs/performance.md gives the method.
+"""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import paddle
+
+from benchmarks import rope
+from benchmarks.nvcc import BUILD, ROOT
+from benchmarks.results import HEADER
+from benchmarks.rope_cases import cases
+from benchmarks.rope_peers import find_peers
+
+
+def describe_run() -> dict[str, object]:
+    def output_of(*command: str) -> str:
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
+
+    return {
+        "card": paddle.device.cuda.get_device_name(),
+        "paddle": paddle.version.full_version,
+        "nvcc": output_of("nvcc", "--version").splitlines()[-1],
+        "commit": output_of("git", "describe", "--always", "--dirty") or None,
+    }
+
+
+def main() -> None:
+    groups = list(dict.fromkeys(case.group for case in cases()))
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--paddle-include", type=Path, help="the include folder of Paddle 3.3")
+    parser.add_argument("--output", type=Path, default=BUILD, help="a folder for results.json")
+    options = parser.parse_args()
+    if not paddle.is_compiled_with_cuda() or paddle.device.cuda.device_count() == 0:
+        sys.exit("This needs a GPU and a CUDA build of Paddle.")
+
+    peers, missing = ([], {}) if options.no_peers else find_peers(options.paddle_include)
+    run = describe_run()
+    print(run, *(f"Missing peer, {name}: {why}" for name, why in missing.items()), sep="\n")
+    print(f"Microseconds, and ratios to the speed of the copy.\n{'':8}{HEADER}")
+    chosen, rows = [case for case in cases() if case.group in options.groups], []
+    for number, case in enumerate(chosen, start=1):
+        problem = rope.Problem(case)
+        row = rope.measure(problem)
+        for peer in peers if case.with_peers else []:
+            row.peers |= peer(problem)
+        print(f"{number:3}/{len(chosen):<3} {row.format()}", flush=True)
+        rows.append(dataclasses.asdict(row))
+        del problem
+        paddle.device.cuda.empty_cache()
+
+    options.output.mkdir(parents=True, exist_ok=True)
+    results = run | {"missing": missing, "rows": rows}
+    (options.output / "results.json").write_text(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

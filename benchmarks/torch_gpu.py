@@ -1,0 +1,46 @@
+"""What benchmarks.gpu is for Paddle, for the peers that need PyTorch."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from benchmarks import gpu
+
+
+@functools.cache
+def is_available() -> bool:
+    if importlib.util.find_spec("torch") is None:
+        return False
+    import torch
+
+    return bool(torch.cuda.is_available())
+
+
+def random(shape: Sequence[int], dtype: str) -> Any:
+    import torch
+
+    return torch.empty(list(shape), dtype=getattr(torch, dtype), device="cuda").uniform_(-1, 1)
+
+
+def compiled(function: Callable[..., Any]) -> Any:
+    """Compiled for one shape, which is its fastest."""
+    import torch
+
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def time_steps(step: gpu.Step, traffic: int) -> gpu.Timing:
+    import torch
+
+    step(0)
+    count, graph = gpu.launches(traffic), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        results = [step(i) for i in range(count)]
+    timing = gpu.time_replays(graph.replay, torch.cuda.current_stream().cuda_stream, count)
+    del results, graph
+    torch.cuda.empty_cache()
+    return timing

@@ -1,0 +1,67 @@
+"""NVIDIA apex's two RoPE functions, for models that were ported from Megatron."""
+
+from __future__ import annotations
+
+import paddle
+from paddle import Tensor
+
+from ._arguments import rename_arguments, require_flag, require_tensor
+from ._dispatch import rotate
+from ._signature import Angles, Attributes
+from ._to_static import unified
+
+__all__ = ["fused_apply_rotary_pos_emb", "fused_apply_rotary_pos_emb_cached"]
+
+_NAMES = {"q": "t", "radians": "freqs", "cos": "cos_", "sin": "sin_"}
+_SWAP = [1, 0, 2, 3]
+
+
+@unified
+def fused_apply_rotary_pos_emb(
+    t: Tensor, freqs: Tensor, transpose_output_memory: bool = False
+) -> Tensor:
+    """Rotates the leading elements of each head, pairing the halves of that window.
+
+    Args:
+        t: [seq, batch, heads, head_dim], with any strides.
+        freqs: float32 angles, [seq, 1 or batch, 1, width]. They get no gradient.
+        transpose_output_memory: Whether the result lies in memory as [batch, seq, ...].
+    """
+    return _apply(t, {"radians": freqs}, transpose_output_memory)
+
+
+@unified
+def fused_apply_rotary_pos_emb_cached(
+    t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False
+) -> Tensor:
+    """Like fused_apply_rotary_pos_emb, given the angles' cos and sin in float32 or t's dtype."""
+    return _apply(t, {"cos": cos_, "sin": sin_}, transpose_output_memory)
+
+
+def _apply(t: Tensor, tables: dict[str, Tensor], transpose_output_memory: bool) -> Tensor:
+    require_tensor("t", t)
+    if t.ndim != 4:
+        raise ValueError(f"t must be [seq, batch, heads, head_dim], got shape {list(t.shape)}")
+    angles = Angles(**{name: _batch_major(_NAMES[name], x, t) for name, x in tables.items()})
+    # The op's output is contiguous, so the order of its input decides that of the result.
+    swap = require_flag("transpose_output_memory", transpose_output_memory)
+    operand, layout = (t.transpose(_SWAP), "bshd") if swap else (t, "sbhd")
+    try:
+        (out,) = rotate((operand,), angles, Attributes(layout, "half"), strided_gradients=True)
+    except (TypeError, ValueError) as error:
+        rename_arguments(error, _NAMES)
+        raise
+    return out.transpose(_SWAP) if swap else out
+
+
+def _batch_major(name: str, table: Tensor, t: Tensor) -> Tensor:
+    require_tensor(name, table)
+    shape, (seq, batch) = list(table.shape), t.shape[:2]
+    known = len(shape) == 4 and min(*shape, seq, batch) >= 0
+    if len(shape) != 4 or (known and (shape[0] < seq or shape[1:3] not in ([1, 1], [batch, 1]))):
+        raise ValueError(
+            f"{name} must have shape [at least {seq}, 1 or {batch}, 1, width], got {shape}"
+        )
+    if t.dtype == paddle.float64 and table.dtype == paddle.float32:
+        table = table.astype("float64")
+    return table.transpose(_SWAP)

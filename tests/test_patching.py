@@ -1,0 +1,55 @@
+import importlib
+import sys
+
+import pytest
+from paddle.incubate.nn import functional as incubate
+
+import fused_rope_paddle
+from fused_rope_paddle import fused_rotary_position_embedding as ours
+
+BUILT_IN = [incubate.fused_rotary_position_embedding]  # In a list, where patch does not reach.
+FROM_PADDLE = "from paddle.incubate.nn.functional import fused_rotary_position_embedding as rope"
+FROM_US = "from fused_rope_paddle import fused_rotary_position_embedding as rope"
+
+
+@pytest.fixture
+def import_module(tmp_path, monkeypatch):
+    names = []
+
+    def load(source):
+        names.append(f"client{len(names)}")
+        (tmp_path / f"{names[-1]}.py").write_text(source)
+        monkeypatch.syspath_prepend(tmp_path)
+        return importlib.import_module(names[-1])
+
+    yield load
+    for name in names:
+        del sys.modules[name]
+
+
+def test_every_binding_is_replaced_and_restored(import_module):
+    early, early_ours = import_module(FROM_PADDLE), import_module(FROM_US)
+    patch = fused_rope_paddle.patch()
+    late, late_ours = import_module(FROM_PADDLE), import_module(FROM_US)
+    assert [incubate.fused_rotary_position_embedding, early.rope, late.rope] == [ours] * 3
+    patch.undo()
+    assert [incubate.fused_rotary_position_embedding, early.rope, late.rope] == BUILT_IN * 3
+    assert [early_ours.rope, late_ours.rope] == [ours] * 2
+    assert fused_rope_paddle.fused_rotary_position_embedding is ours
+
+
+def test_an_inner_patch_leaves_the_outer_one_in_effect():
+    with fused_rope_paddle.patch() as outer:
+        with fused_rope_paddle.patch():
+            pass
+        assert incubate.fused_rotary_position_embedding is ours
+    with fused_rope_paddle.patch():
+        outer.undo()  # A second time, which does nothing.
+        assert incubate.fused_rotary_position_embedding is ours
+    assert [incubate.fused_rotary_position_embedding] == BUILT_IN
+
+
+def test_an_exception_undoes_it_and_passes():
+    with pytest.raises(KeyError), fused_rope_paddle.patch():
+        raise KeyError
+    assert [incubate.fused_rotary_position_embedding] == BUILT_IN
