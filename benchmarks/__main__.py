@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import gc
 import json
 import subprocess
 import sys
@@ -57,6 +58,7 @@ def main() -> None:
         print(f"{number:3}/{len(chosen):<3} {row.format()}", flush=True)
         rows.append(dataclasses.asdict(row))
         del problem
+        gc.collect()
         paddle.device.cuda.empty_cache()
 
     options.output.mkdir(parents=True, exist_ok=True)

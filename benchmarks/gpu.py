@@ -51,7 +51,7 @@ def stream() -> int:
 
 
 def item_bytes(dtype: str) -> int:
-    return np.dtype(DTYPES[dtype]).itemsize
+    return int(np.dtype(DTYPES[dtype]).itemsize)
 
 
 def random(shape: Sequence[int], dtype: str) -> Tensor:
@@ -80,7 +80,7 @@ def input_sets(traffic: int) -> int:
 
 def launches(traffic: int) -> int:
     """Enough in one graph that starting it costs nothing."""
-    return min(max(2**32 // traffic, 4), 64)
+    return min(max(2**32 // traffic, 1), 64)
 
 
 def time_replays(replay: Callable[[], None], on_stream: int, count: int) -> Timing:
@@ -128,16 +128,20 @@ def time_calls(step: Step, count: int, synchronize: Callable[[], None]) -> float
 
 @functools.cache
 def time_copy(traffic: int) -> Timing:
-    """A device copy that reads half of `traffic` and writes the other half."""
-    size = traffic // 2
+    """Reads half of `traffic` and writes the other half.
+
+    It takes the faster of cudaMemcpyAsync and a plain kernel: at some sizes the first is slow.
+    """
+    size = traffic // 32 * 16
     sources = [random([size // 2], "bfloat16") for _ in range(input_sets(traffic))]
 
-    def step(i: int) -> Tensor:
+    def step(function: str, i: int) -> Tensor:
         source, target = sources[i % len(sources)], paddle.empty([size // 2], "bfloat16")
-        _harness().call("copy", target.data_ptr(), source.data_ptr(), size, stream())
+        _harness().call(function, target.data_ptr(), source.data_ptr(), size, stream())
         return target
 
-    return time_steps(step, traffic)
+    timings = [time_steps(functools.partial(step, x), traffic) for x in ("copy", "copy_by_kernel")]
+    return min(timings, key=lambda timing: timing.microseconds)
 
 
 class _Root(paddle.autograd.PyLayer):

@@ -28,7 +28,7 @@ class Row:
     @property
     def backward_of_copy(self) -> float | None:
         copy = self.backward_copy or self.copy
-        return self.backward and copy.microseconds / self.backward.microseconds
+        return copy.microseconds / self.backward.microseconds if self.backward else None
 
     def format(self) -> str:
         cells = [f"{self.shape:22}{self.variant:34}", f"{self.copy.microseconds:7.1f}"]

@@ -57,7 +57,7 @@ class Problem:
     def rotate(self, i: int, q: Tensor, k: Tensor) -> Sequence[Tensor]:
         case = self.case
         if case.source not in DROP_IN_SOURCES:
-            return (self.layer.rotate_ if case.in_place else self.layer)(q, k, self.positions)  # type: ignore[no-any-return]
+            return (self.layer.rotate_ if case.in_place else self.layer)(q, k, self.positions)
         cos, sin = self.tables[i % self.sets]
         adjacent = case.pairing == "adjacent"
         return fused_rotary_position_embedding(q, k, None, sin, cos, self.positions, adjacent)[:2]
@@ -74,7 +74,7 @@ class Problem:
     ) -> None:
         """Compares some tokens of what `run` makes of `inputs`, be they Paddle's or PyTorch's."""
         rng = np.random.default_rng(0)
-        tokens = [(rng.integers(self.batch), rng.integers(self.seq)) for _ in range(6)]
+        tokens = [(int(rng.integers(self.batch)), int(rng.integers(self.seq))) for _ in range(6)]
         tokens.append((self.batch - 1, self.seq - 1))
         before = [self._read(x, tokens) for x in inputs]
         ids = np.array([self.ids[:, b, s] for b, s in tokens])
@@ -91,7 +91,7 @@ class Problem:
         layout = self.case.layout.replace("t", "s")
         strides = dict(zip(layout, x.strides if isinstance(x, Tensor) else x.stride(), strict=True))
         heads, dtype = x.shape[layout.index("h")], self.case.dtype
-        offsets = [int(b) * strides.get("b", 0) + int(s) * strides["s"] for b, s in tokens]
+        offsets = [b * strides.get("b", 0) + s * strides["s"] for b, s in tokens]
         addresses = [x.data_ptr() + offset * gpu.item_bytes(dtype) for offset in offsets]
         return np.stack(
             [gpu.read_rows(at, heads, x.shape[-1], strides["h"], dtype) for at in addresses]

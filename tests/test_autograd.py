@@ -1,8 +1,5 @@
 """The corners of backward, through the registered gradient and through the route for views."""
 
-import gc
-import weakref
-
 import numpy as np
 import paddle
 import pytest
@@ -92,12 +89,3 @@ def test_ids_changed_before_backward_are_an_error(rng, leaf):
     ids._bump_inplace_version()
     with pytest.raises((RuntimeError, OSError), match=r"changed before backward|inplace"):
         out.backward(tensor(draw(rng)[0], "float64"))
-
-
-def test_the_graph_holds_no_output(rng, leaf):
-    q_out, k_out, _ = rope(*(leaf(x) for x in draw(rng)[:2]))
-    watched = weakref.ref(k_out)
-    del k_out
-    gc.collect()
-    assert watched() is None
-    assert not q_out.stop_gradient

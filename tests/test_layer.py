@@ -66,6 +66,14 @@ def test_a_window_anywhere_in_the_head(device, rng, head_dim, start, width, dtyp
     check(rng, rope, rotation, (2, 5, head_dim), dtype=dtype)
 
 
+@pytest.mark.parametrize("heads", [17, 64, 65])
+def test_many_heads_that_lie_outermost(device, rng, heads):
+    x = sample(rng, (2, 5, heads, 32))
+    outputs = RotaryEmbedding(32, layout="bhsd")(*[tensor(in_layout(x, "bhsd"))] * 2)
+    for out in outputs:
+        assert_close(out, in_layout(Rotation.by_base(np.arange(5), 32, "half").forward(x), "bhsd"))
+
+
 def test_latent_attentions_k_is_the_window_alone(device, rng):
     k = sample(rng, (2, 5, 1, 64))
     out, absent = RotaryEmbedding(192, rotary_start=128)(tensor(k))
@@ -111,10 +119,10 @@ def test_gradients_reach_a_packed_projection(rng):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("pairing", PAIRINGS)
-def test_several_axes(device, rng, pairing, layout):
-    batch, axes = 1 if layout == "thd" else 2, rng.permutation(32) % 3
-    ids = rng.integers(0, 1000, (3, batch, 5))
+@pytest.mark.parametrize(("count", "pairing"), [(2, "half"), (3, "adjacent"), (5, "half")])
+def test_several_axes(device, rng, count, pairing, layout):
+    batch, axes = 1 if layout == "thd" else 2, rng.permutation(32) % count
+    ids = rng.integers(0, 1000, (count, batch, 5))
     rope = RotaryEmbedding(64, axes=axes, pairing=pairing, layout=layout)
     rotation = Rotation.by_angles(np.moveaxis(ids[axes], 0, -1) * frequencies(1e4, 64), pairing)
     check(rng, rope, rotation, (batch, 5, 64), tensor(ids[:, 0] if batch == 1 else ids, "int64"))

@@ -24,6 +24,11 @@ __global__ void Sweep(uint4* data, int64_t count) {
   if (sum == 1) data->y = sum;
 }
 
+__global__ void Copy(uint4* to, const uint4* from, int64_t count) {
+  const int64_t i = blockIdx.x * int64_t{256} + threadIdx.x;
+  if (i < count) to[i] = from[i];
+}
+
 cudaEvent_t start, stop;
 
 }  // namespace
@@ -41,6 +46,12 @@ int fill(void* data, int64_t count, int64_t kind, int64_t seed) {
 
 int copy(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
   return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
+}
+
+int copy_by_kernel(uint4* to, const uint4* from, int64_t bytes, cudaStream_t stream) {
+  const int64_t count = bytes / sizeof(uint4);
+  Copy<<<(count + 255) / 256, 256, 0, stream>>>(to, from, count);
+  return cudaGetLastError();
 }
 
 int read_rows(void* to, const void* from, int64_t rows, int64_t row_bytes, int64_t pitch) {

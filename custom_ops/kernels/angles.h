@@ -18,10 +18,14 @@ struct Positions {
   int64_t seq_stride;
   int64_t offset;
 
+  FUSED_ROPE_INLINE int64_t IndexOf(Token token) const {
+    return token.batch * batch_stride + token.seq * seq_stride;
+  }
+
   FUSED_ROPE_INLINE int64_t At(Token token, int axis = 0) const {
     int64_t id = token.seq;
     if (ids != nullptr) {
-      const int64_t i = axis * axis_stride + token.batch * batch_stride + token.seq * seq_stride;
+      const int64_t i = axis * axis_stride + IndexOf(token);
       id = ids_are_64_bit ? static_cast<const int64_t*>(ids)[i]
                           : static_cast<const int32_t*>(ids)[i];
     }

@@ -35,6 +35,9 @@ struct RotateParams {
 
   // Kernels walk the tokens in the order in which the first operand stores them.
   bool SeqIsOutermost() const { return operands[0].in_strides.seq > operands[0].in_strides.batch; }
+  bool HeadsAreOutermost() const {
+    return seq > 1 && operands[0].in_strides.head > operands[0].in_strides.seq;
+  }
 };
 
 // Both need at least one element to rotate.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +37,7 @@ def arguments_from_config(source: object, overrides: Mapping[str, Any]) -> Setti
     rope = _rope_settings(config, family, arguments.pop("layer_type", None))
     settings = config | rope
 
-    readers = {
+    readers: dict[str, Callable[[], object]] = {
         "pairing": lambda: _pairing(config, family),
         "base": lambda: require_positive("rope_theta", _required(settings, "rope_theta")),
         "scaling": lambda: _scaling(rope, config),
@@ -67,6 +67,8 @@ def _load(source: object) -> Settings:
     if not isinstance(source, Mapping):
         raise TypeError(f"config must be a dict, a path or an object, got {type(source).__name__}")
     settings = {key: value for key, value in source.items() if not _is_null(value)}
+    if "model_type" in source and "rope_theta" in source:
+        settings.setdefault("rope_theta", None)  # Only an absent base means the family's.
     return {new: settings[old] for old, new in _OLDER_NAMES.items() if old in settings} | settings
 
 

@@ -95,7 +95,7 @@ def _llama3(keys: _Keys, base: float, pairs: int) -> Spectrum:
         raise ValueError(f"scaling['high_freq_factor'] must be at least {low}, got {high}")
     frequencies = geometric(base, pairs)
     turns = frequencies * keys.number(ORIGINAL_LENGTH) / math.tau
-    slowed = (high - turns) / (high - low) if high > low else 1.0 * (turns < low)
+    slowed = (high - turns) / (high - low) if high > low else (turns < low).astype(np.float64)
     return Spectrum(_blend(frequencies, keys.number("factor"), slowed))
 
 

@@ -8,7 +8,7 @@ from paddle.device.cuda.graphs import CUDAGraph
 
 from fused_rope_paddle import RotaryEmbedding, packed_positions
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.helpers import assert_close, gradients_of, sample, tensor, values
+from tests.helpers import assert_close, gradients_of, sample, tensor
 from tests.oracle import Rotation
 
 pytestmark = pytest.mark.gpu
@@ -93,7 +93,9 @@ def test_past_2_to_the_31_elements(rng, source):
     if cuda.get_device_properties().total_memory < 20 * 2**30:
         pytest.skip("needs 20 GiB of GPU memory")
     pattern = sample(rng, (period, 32, 128), "float16").astype(np.float16)
-    q = paddle.to_tensor(np.resize(pattern, (1, seq, 32, 128)), stop_gradient=False)
+    q = paddle.to_tensor(
+        np.tile(pattern, (seq // period + 1, 1, 1))[None, :seq], stop_gradient=False
+    )
     tokens = np.r_[0, 262_143:262_146, rng.integers(0, seq, 64), seq - 3 : seq]
     if source == "base":
         tables, rotation = {}, Rotation.by_base(tokens, 128, "adjacent")
@@ -105,9 +107,7 @@ def test_past_2_to_the_31_elements(rng, source):
     (gradient,) = gradients_of([out], [q], [q.detach()])
     x = pattern[None, tokens % period].astype(np.float64)
     for actual, expected in [(out, rotation.forward(x)), (gradient, rotation.backward(x))]:
-        rows = np.stack(
-            [values(actual.reshape([seq, 32, 128])._slice(t, t + 1)) for t in tokens], 1
-        )
+        rows = actual.numpy()[:, tokens]
         assert_close(tensor(rows, "float16"), expected)
 
 

@@ -89,27 +89,37 @@ class ComputedCoefficients {
   __device__ Pair operator[](int i) const { return Shared(i); }
 
  private:
+  // Choosing the source outside the loop keeps only one source's state in registers.
   __device__ static void Compute(const Angles& angles, Token token, uint32_t slot, uint32_t pairs) {
-    const int64_t position = angles.positions.At(token);
     const auto fill = [&](auto coefficients_of) {
 #pragma unroll 1
       for (uint32_t i = threadIdx.y; i < Layout::kWidth; i += blockDim.y) {
         Shared(i) = coefficients_of(Layout::Pair(slot, i, pairs));
       }
     };
-    // Choosing outside the loop keeps only one source's state in registers.
+    const Positions& positions = angles.positions;
+    if (positions.axes > 1) {
+      const double3 at = FirstThreeAxes(positions, token);
+      fill([&](uint32_t pair) {
+        const double* column = angles.frequencies + pair;
+        double radians = at.x * column[0] + at.y * column[pairs] +
+                         (positions.axes > 2 ? at.z * column[2 * pairs] : 0);
+#pragma unroll 1
+        for (int axis = 3; axis < positions.axes; ++axis) {
+          radians += positions.At(token, axis) * column[int64_t{axis} * pairs];
+        }
+        return Turning(radians, angles.amplitude);
+      });
+      return;
+    }
+    const int64_t position = positions.At(token);
     if (angles.source == AngleSource::kBase) {
       fill([&](uint32_t pair) {
         return Turning(position * exp2(pair * angles.log2_ratio), angles.amplitude);
       });
     } else if (angles.source == AngleSource::kFrequencies) {
       fill([&](uint32_t pair) {
-        double radians = position * angles.frequencies[pair];
-#pragma unroll 1
-        for (int axis = 1; axis < angles.positions.axes; ++axis) {
-          radians += angles.positions.At(token, axis) * angles.frequencies[axis * pairs + pair];
-        }
-        return Turning(radians, angles.amplitude);
+        return Turning(position * angles.frequencies[pair], angles.amplitude);
       });
     } else if (!angles.HasRow(position)) {
       fill([](uint32_t) { return Pair{NAN, NAN, NAN, NAN}; });
@@ -124,6 +134,21 @@ class ComputedCoefficients {
         return Pair{a.cos_a, a.sin_a, b.cos_b, b.sin_b};
       });
     }
+  }
+
+  // Three calls of Positions::At would wait for memory three times, and this waits once.
+  __device__ static double3 FirstThreeAxes(const Positions& positions, Token token) {
+    const double offset = positions.offset;
+    if (positions.ids == nullptr)
+      return {offset + token.seq, offset + token.seq, offset + token.seq};
+    const auto read = [&](const auto* x) {
+      x += positions.IndexOf(token);
+      const auto* y = x + positions.axis_stride;
+      const auto* z = positions.axes > 2 ? y + positions.axis_stride : y;
+      return double3{offset + *x, offset + *y, offset + *z};
+    };
+    return positions.ids_are_64_bit ? read(static_cast<const int64_t*>(positions.ids))
+                                    : read(static_cast<const int32_t*>(positions.ids));
   }
 
   // Slots vary fastest, so neither writing nor reading has bank conflicts.

@@ -18,8 +18,11 @@ constexpr int kHeadsPerRow = 2;     // They share coefficients and an address co
 constexpr int kBlockThreads = 128;  // Larger blocks hold an SM's registers while they drain.
 constexpr int kMaxBlockSlots = 64;
 constexpr int kMaxBlockTokens = 64;  // CUDA's limit on blockDim.z.
+constexpr int kMaxGridZ = 65535;
+constexpr int kMaxStreamedRows = 8;  // Where each head is a stream through memory of its own.
 
-// Blocks are [slots, rows, tokens]; the grid is [groups of tokens * groups of rows, of slots].
+// Blocks are [slots, rows, tokens]. The grid's y has the groups of slots and its x those of tokens.
+// Groups of rows go where memory has the heads: in x, within each group of tokens, or else in z.
 struct Tiling {
   uint32_t tokens;
   Divider inner_tokens;
@@ -77,7 +80,8 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
     RotateKernel(const __grid_constant__ RotateParams params,
                  const __grid_constant__ Tiling tiling) {
   const uint32_t slot = blockIdx.y * blockDim.x + threadIdx.x;
-  const uint32_t row = tiling.row_groups.Remainder(blockIdx.x) * blockDim.y + threadIdx.y;
+  const uint32_t row_group = tiling.row_groups.Remainder(blockIdx.x) + blockIdx.z;
+  const uint32_t row = row_group * blockDim.y + threadIdx.y;
   const uint32_t token_index = tiling.row_groups.Quotient(blockIdx.x) * blockDim.z + threadIdx.z;
   const Token token = tiling.Locate(token_index);
   const bool in_range = token_index < tiling.tokens && slot < tiling.slots;
@@ -139,13 +143,16 @@ Plan MakePlan(const RotateParams& params, int width) {
   // Groups of equal size, so that no block is mostly idle.
   const int slot_groups = CeilDiv<int>(tiling.slots, kMaxBlockSlots);
   const int x = CeilDiv<int>(tiling.slots, slot_groups);
-  const int row_groups = CeilDiv(rows, kBlockThreads / x);
+  const bool heads_are_outermost = params.HeadsAreOutermost() && rows <= kMaxGridZ;
+  const int max_rows = std::min(kBlockThreads / x, heads_are_outermost ? kMaxStreamedRows : rows);
+  const int row_groups = CeilDiv(rows, max_rows);
   const int y = CeilDiv(rows, row_groups);
   const int z = std::min(kBlockThreads / (x * y), kMaxBlockTokens);
-  tiling.row_groups = Divider(row_groups);
-  const int64_t blocks = CeilDiv<int64_t>(tiling.tokens, z) * row_groups;
+  const int inner_groups = heads_are_outermost ? 1 : row_groups;
+  tiling.row_groups = Divider(inner_groups);
+  const int64_t blocks = CeilDiv<int64_t>(tiling.tokens, z) * inner_groups;
   if (blocks > INT32_MAX) throw std::length_error("the tensors are too large for one launch");
-  return {tiling, dim3(blocks, slot_groups), dim3(x, y, z)};
+  return {tiling, dim3(blocks, slot_groups, row_groups / inner_groups), dim3(x, y, z)};
 }
 
 template <typename T, typename Layout, typename Coefficients>
