@@ -56,7 +56,7 @@ def row(sharded: str, call: str) -> str:
 
 def table() -> str:
     lines = [
-        "| q and k sharded by | Call | Our output | Our traffic | Built-in's output | Its traffic |",
+        "| q and k sharded by | Call | Our output | Traffic | Built-in's output | Traffic |",
         "|---|---|---|---|---|---|",
         *(row("sequence", call) for call in CALLS),
         *(row(dim, "tables and ids") for dim in DIMS if dim != "sequence"),
