@@ -1,5 +1,5 @@
-// The Python module `_native`: what the custom-op interface cannot carry. Paddle copies every view
-// before a custom op sees it, so views reach the same kernels through here.
+// The Python module `_native`: what the custom-op interface cannot carry, and a way to the same
+// kernels that skips Paddle's dispatch when no gradient is wanted.
 #include <utility>
 
 #include "pybind11/pybind11.h"
@@ -21,16 +21,19 @@ namespace {
 
 namespace py = pybind11;
 
+Tensor& TensorOf(py::handle object) {
+  Require<TypeError>(paddle::pybind::PyCheckTensor(object.ptr()), "expected a tensor, got ",
+                     Py_TYPE(object.ptr())->tp_name);
+  return paddle::pybind::CastPyArg2Tensor(object.ptr(), 0);
+}
+
 // None becomes an undefined tensor.
 std::vector<Tensor> TensorsOf(std::initializer_list<py::tuple> groups) {
   std::vector<Tensor> tensors;
   tensors.reserve(kMaxOperands + kAngleInputs);
   for (const py::tuple& group : groups) {
     for (const py::handle object : group) {
-      Require<TypeError>(object.is_none() || paddle::pybind::PyCheckTensor(object.ptr()),
-                         "expected a tensor or None, got ", Py_TYPE(object.ptr())->tp_name);
-      tensors.push_back(object.is_none() ? Tensor()
-                                         : paddle::pybind::CastPyArg2Tensor(object.ptr(), 0));
+      tensors.push_back(object.is_none() ? Tensor() : TensorOf(object));
     }
   }
   return tensors;
@@ -68,8 +71,10 @@ void RotateViewsInPlace(const py::tuple& operands, const py::tuple& angles,
   RotateInPlace(tensors, RotationOf(attributes));
 }
 
-py::object ZerosLike(const py::object& like, const std::vector<int64_t>& shape) {
-  return ToPython(Zeros(common::make_ddim(shape), TensorsOf({py::make_tuple(like)}).at(0)));
+py::object DisguiseView(const py::object& view) { return ToPython(Disguise(TensorOf(view))); }
+
+void AdoptHistory(const py::object& target, const py::object& source) {
+  TensorOf(target).set_autograd_meta(TensorOf(source).mutable_autograd_meta());
 }
 
 void CheckRotationShapes(const std::vector<std::optional<std::vector<int64_t>>>& inputs,
@@ -95,7 +100,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("rotate", RotateViews);
   module.def("rotate_in_place", RotateViewsInPlace);
   module.def("check_rotation_shapes", CheckRotationShapes);
-  module.def("zeros", ZerosLike);
+  module.def("disguise", DisguiseView);
+  module.def("adopt_history", AdoptHistory);
   module.def("cpu_threads", cpu::MaxThreads);
   module.def("cpu_uses_avx2", cpu::UsesAvx2);
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "custom_ops/errors.h"
+#include "custom_ops/tensors.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 #include "paddle/phi/core/enforce.h"
 
@@ -26,6 +27,15 @@ auto WithPaddleErrors(Body&& body) {
   } catch (const std::runtime_error& error) {
     PADDLE_THROW(phi::errors::External("%s", error.what()));
   }
+}
+
+// `order` is 0 for an op and more for its gradients, for which Paddle 2.6 refuses this function.
+inline void SetInferDTypes(paddle::OpMetaInfoBuilder& op, int order, paddle::InferDtypeFunc infer) {
+  if (order == 0 || FUSED_ROPE_PADDLE_MAJOR >= 3) op.SetInferDtypeFn(infer);
+}
+
+inline std::vector<Tensor> InputsOf(paddle::CustomOpKernelContext* context) {
+  return Undisguised(*context->AllMutableInput());
 }
 
 inline void SetOutputs(paddle::CustomOpKernelContext* context,

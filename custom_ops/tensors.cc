@@ -48,6 +48,19 @@ int64_t SpanWithin(const std::vector<Extent>& extents, int64_t period) {
   return span;
 }
 
+// It has these extents, but memory for one element only.
+Tensor Hollow(const common::DDim& dims, phi::DataType dtype, const phi::Place& place) {
+  Tensor tensor = paddle::experimental::empty({1}, dtype, place);
+  static_cast<phi::DenseTensor*>(tensor.impl().get())->Resize(dims);
+  return tensor;
+}
+
+// A disguise's deleter, because that is the one thing a shared pointer carries along.
+struct Wearer {
+  std::shared_ptr<phi::TensorBase> hollow, view;
+  void operator()(phi::TensorBase*) const {}
+};
+
 }  // namespace
 
 const Tensor* IfPresent(const Tensor& tensor) {
@@ -111,10 +124,23 @@ Tensor Allocate(const common::DDim& dims, phi::DataType dtype, const phi::Place&
   if (common::product(dims) != 0) {
     return paddle::experimental::empty(common::vectorize(dims), dtype, place);
   }
-  // Paddle takes an output without memory for one that the op forgot to write.
-  Tensor tensor = paddle::experimental::empty({1}, dtype, place);
-  static_cast<phi::DenseTensor*>(tensor.impl().get())->Resize(dims);
-  return tensor;
+  return Hollow(dims, dtype, place);  // Paddle takes an output without memory for a missing one.
+}
+
+Tensor Disguise(const Tensor& view) {
+  const Tensor hollow = Hollow(view.dims(), view.dtype(), view.place());
+  Tensor disguise = view;
+  disguise.set_impl({hollow.impl().get(), Wearer{hollow.impl(), view.impl()}});
+  return disguise;
+}
+
+std::vector<Tensor> Undisguised(std::vector<Tensor> tensors) {
+  for (Tensor& tensor : tensors) {
+    if (const auto* wearer = std::get_deleter<Wearer>(tensor.impl())) {
+      tensor.set_impl(std::shared_ptr(wearer->view));
+    }
+  }
+  return tensors;
 }
 
 Tensor Zeros(const common::DDim& dims, const Tensor& like) {

@@ -1,7 +1,7 @@
 // What the ops need of Paddle's tensors.
 #pragma once
 
-#include <string>
+#include <vector>
 
 #include "custom_ops/kernels/types.h"
 #include "custom_ops/shape.h"
@@ -30,6 +30,11 @@ int64_t StrideOf(const Tensor& tensor, int dim);
 // False if two of the elements may share memory.
 bool ElementsAreDistinct(const Tensor& tensor);
 bool ElementsAreDistinct(const Tensor& a, const Tensor& b);
+
+// Paddle copies a view before a custom op sees it. A disguise passes for a contiguous tensor of the
+// same shape and history, and the op gets the view back from it. Reading one as data raises.
+Tensor Disguise(const Tensor& view);
+std::vector<Tensor> Undisguised(std::vector<Tensor> tensors);
 
 // Contiguous and uninitialised.
 Tensor Allocate(const common::DDim& dims, phi::DataType dtype, const phi::Place& place);

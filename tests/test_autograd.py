@@ -1,4 +1,4 @@
-"""The corners of backward, through the registered gradient and through the route for views."""
+"""The corners of backward, for contiguous operands and for views."""
 
 import numpy as np
 import paddle
@@ -87,5 +87,26 @@ def test_ids_changed_before_backward_are_an_error(rng, leaf):
     ids = tensor(np.arange(5), "int64")
     out = rope(leaf(draw(rng)[0]), position_ids=ids)[0]
     ids._bump_inplace_version()
-    with pytest.raises((RuntimeError, OSError), match=r"changed before backward|inplace"):
+    with pytest.raises(RuntimeError, match="inplace"):
         out.backward(tensor(draw(rng)[0], "float64"))
+
+
+def test_a_retained_graph_runs_again(rng, leaf):
+    rotation, options = arbitrary_rotation(rng)
+    inputs = [leaf(x) for x in draw(rng)]
+    outputs = rope(*inputs, **options)
+    for i, g in enumerate(draw(rng)):
+        incoming = tensor(g, "float64")
+        (gradient,) = paddle.grad([outputs[i]], [inputs[i]], [incoming], retain_graph=True)
+        assert_close(gradient, rotation.backward(g))
+
+
+def test_a_hook_sees_the_gradient_and_may_replace_it(rng, leaf):
+    rotation, options = arbitrary_rotation(rng)
+    x, g, replacement = (draw(rng)[0] for _ in range(3))
+    q, seen = leaf(x), []
+    out = rope(q, **options)[0]
+    out.register_hook(lambda gradient: seen.append(gradient) or leaf(replacement).detach())
+    (gradient,) = gradients_of([out], [q], [leaf(g).detach()])
+    assert_close(seen[0], g)
+    assert_close(gradient, rotation.backward(replacement))

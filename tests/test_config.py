@@ -75,6 +75,15 @@ def test_rope_scaling_added_beside_rope_parameters_wins():
     assert described(RotaryEmbedding.from_config(config))[4:6] == (1e6, 2)
 
 
+def test_other_libraries_keys():
+    paddlenlp = CONFIGS["Llama 2"] | {"rope_scaling_type": "linear", "rope_scaling_factor": 4.0}
+    assert described(RotaryEmbedding.from_config(paddlenlp)) == EXPECTED["Vicuna 16K"]
+    megatron = CONFIGS["Llama 2"] | {"kv_channels": 64, "rotary_percent": 0.5}
+    assert described(RotaryEmbedding.from_config(megatron))[:3] == (64, 0, 32)
+    hunyuan = CONFIGS["Llama 2"] | {"rope_scaling": {"type": "dynamic", "alpha": 1000, "factor": 1}}
+    assert described(RotaryEmbedding.from_config(hunyuan))[5] == 1000
+
+
 def test_layer_types():
     by_type = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
@@ -114,6 +123,8 @@ def test_overrides():
         (CONFIGS["Llama 2"] | {"rope_scaling": {"type": "linear"}}, "key 'factor'"),
         (CONFIGS["Qwen2.5-VL"] | {"rope_scaling": None}, "key 'mrope_section'"),
         (CONFIGS["Qwen2.5-VL"] | {"head_dim": 64}, "mrope_section must be 3 counts that sum to 32"),
+        (CONFIGS["Llama 2"] | {"rope_scaling_type": "ntk"}, "rope_scaling_type must be one of"),
+        (CONFIGS["Llama 2"] | {"model_type": "falcon", "alibi": True}, "'alibi'"),
         (GEMMA_3, "layer_type must be one of full_attention, sliding_attention, got None"),
     ],
 )

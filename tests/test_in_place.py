@@ -102,3 +102,14 @@ def test_a_static_program_is_refused(rng):
 
     with pytest.raises(NotImplementedError, match="rotate_ needs eager mode"):
         paddle.jit.to_static(Model(), full_graph=True)(tensor(sample(rng, (2, 5, 3, 16))))
+
+
+def test_hooks_and_a_retained_graph(rng):
+    x, g = sample(rng, (2, 2, 5, 4, 16))
+    source = tensor(x, grad=True)
+    q = source.clone()[:, :, 1:]
+    RotaryEmbedding(16).rotate_(q)
+    q.register_hook(lambda gradient: 3 * gradient)
+    for _ in range(2):
+        q.backward(tensor(g[:, :, 1:]), retain_graph=True)
+    assert_close(source.grad[:, :, 1:], 6 * ROTATION.backward(g[:, :, 1:]))

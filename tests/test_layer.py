@@ -197,6 +197,7 @@ def test_static_modes_match_eager(rng, tmp_path, scaling, mode):
         ({"rotary_start": -2}, ValueError, "rotary_start must be at least 0"),
         ({"axes": [0, 1]}, ValueError, "axes must list an axis for each of the 4 pairs"),
         ({"axes": [0, 1, -1, 0]}, ValueError, "each of axes must be at least 0"),
+        ({"scaling": {"type": "default", "partial_rotary_factor": 0.5}}, ValueError, "must agree"),
         ({"scaling": "yarn"}, TypeError, "scaling must be a dict"),
         ({"scaling": YARN | {"rope_theta": 1e6}}, ValueError, "base must equal"),
         ({"scaling": {"type": "mrope", "mrope_section": [2, 1, 1]}}, ValueError, "axes must be"),
@@ -209,7 +210,7 @@ def test_bad_arguments(options, error, message):
 
 def test_bad_calls_name_the_layers_arguments(device):
     rope, q = RotaryEmbedding(8, axes=[0, 1, 2, 0]), tensor(np.ones((2, 5, 3, 8)))
-    with pytest.raises(ValueError, match=r"q must be laid out as bshd with head_dim 8, got"):
+    with pytest.raises(ValueError, match=r"q must be laid out as bshd with a fixed head_dim of 8"):
         rope(tensor(np.ones((2, 5, 3, 16))))
     with pytest.raises(ValueError, match=r"^positions must have shape.*3 axes, got \[2, 2, 5\]"):
         rope(q, positions=tensor(np.ones((2, 2, 5)), "int64"))

@@ -58,6 +58,15 @@ def test_bad_bounds(bounds, dtype, tokens, message):
         packed_positions(tensor(bounds, dtype), tokens)
 
 
+@needs_paddle_3
+def test_or_the_length_of_a_zigzag():
+    @paddle.jit.to_static(input_spec=[InputSpec([None])], full_graph=True)
+    def positions_of(tokens):
+        return zigzag_positions(2 * tokens.shape[0], 2, 0)
+
+    assert positions_of(paddle.ones([4])).tolist() == [0, 1, 6, 7]
+
+
 def test_zigzag_positions(device):
     ranks = [zigzag_positions(12, 3, rank) for rank in range(3)]
     assert [x.numpy().tolist() for x in ranks] == [[0, 1, 10, 11], [2, 3, 8, 9], [4, 5, 6, 7]]

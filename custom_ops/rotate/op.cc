@@ -1,4 +1,5 @@
-// Registers fused_rope_q, fused_rope_qk and fused_rope_qkv, each with two orders of gradient.
+// Registers fused_rope_q, fused_rope_qk and fused_rope_qkv, and the first two with _inplace
+// after their names, each with two orders of gradient.
 // There is an op per arity because an absent output breaks backward in static programs.
 #include "custom_ops/op_boundary.h"
 #include "custom_ops/rotate/run.h"
@@ -17,8 +18,12 @@ using Dims = std::vector<int64_t>;
 void Forward(Context* context) {
   WithPaddleErrors([&] {
     const Rotation rotation = Rotation::Parse(context->Attrs());
-    SetOutputs(context, Rotate(*context->AllMutableInput(), rotation));
+    SetOutputs(context, Rotate(InputsOf(context), rotation));
   });
+}
+
+void ForwardInPlace(Context* context) {
+  WithPaddleErrors([&] { RotateInPlace(InputsOf(context), Rotation::Parse(context->Attrs())); });
 }
 
 // The rotation is linear: its gradient is its transpose, and the gradient of that is itself.
@@ -28,7 +33,7 @@ void Backward(Context* context) {
     Rotation rotation = Rotation::Parse(context->Attrs());
     rotation.transposed ^= kOrder % 2;
     const auto heads = context->AttrAt<std::vector<int>>(kHeadsAttribute);
-    SetOutputs(context, RotateGradients(*context->AllMutableInput(), rotation, heads));
+    SetOutputs(context, RotateGradients(InputsOf(context), rotation, heads));
   });
 }
 
@@ -58,7 +63,7 @@ std::vector<std::string> InputNames(int operands, const std::string& suffix) {
 }
 
 // Order 0 is the op, 1 its gradient, 2 the gradient of that.
-void Register(const std::string& name, int operands, int order) {
+void Register(const std::string& name, int operands, int order, bool in_place) {
   const std::string in = "", out = "_out", grad = paddle::kGradTensorSuffix;
   const std::string suffixes[3][2] = {
       {in, out}, {out + grad, in + grad}, {in + grad + grad, out + grad + grad}};
@@ -67,49 +72,32 @@ void Register(const std::string& name, int operands, int order) {
   paddle::OpMetaInfoBuilder op(std::string(name), order);
   op.Inputs(InputNames(operands, suffixes[order][0]))
       .Outputs(Names(operands, suffixes[order][1]))
-      .Attrs(std::vector<std::string>(kRotationAttributes))
-      .SetKernelFn(kernels[order])
-      .SetInferShapeFn(InferShapes);
+      .Attrs(std::vector<std::string>(kRotationAttributes));
+  if (in_place && order == 0) {
+    std::unordered_map<std::string, std::string> overwrites;
+    for (const std::string& operand : Names(operands, in)) overwrites[operand] = operand + out;
+    op.SetInplaceMap(std::move(overwrites))
+        .SetKernelFn(ForwardInPlace)
+        .SetInferShapeFn([](auto&, auto&, auto&) { return std::vector<Dims>{}; })
+        .SetInferDtypeFn([](auto&, auto&, auto&) { return std::vector<phi::DataType>{}; });
+  } else {
+    op.SetKernelFn(kernels[order]).SetInferShapeFn(InferShapes);
+    SetInferDTypes(op, order, InferDTypes);
+  }
 #ifdef FUSED_ROPE_WITH_SPMD
-  op.SetInferDtypeFn(InferDTypes)
-      .SetInferSpmdFn(order == 0 ? spmd::RotateRule : spmd::RotateGradRule);
+  op.SetInferSpmdFn(order == 0 ? spmd::RotateRule : spmd::RotateGradRule);
   if (order == 0) spmd::RegisterRotateRules(name, operands);
-#else
-  if (order == 0) op.SetInferDtypeFn(InferDTypes);  // Paddle 2.6 refuses one for a gradient.
 #endif
 }
-
-#ifdef FUSED_ROPE_WITH_SPMD
-void ForwardInPlace(Context* context) {
-  WithPaddleErrors(
-      [&] { RotateInPlace(*context->AllMutableInput(), Rotation::Parse(context->Attrs())); });
-}
-
-// Brings the rule to distributed tensors that are rotated in place. Python records the gradient:
-// a registered one would reach only the returned tensors, not those that were overwritten.
-void RegisterInPlace(const std::string& name, int operands) {
-  std::unordered_map<std::string, std::string> overwrites;
-  for (const std::string& operand : Names(operands, "")) overwrites[operand] = operand + "_out";
-  paddle::OpMetaInfoBuilder(name + "_inplace", 0)
-      .Inputs(InputNames(operands, ""))
-      .Outputs(Names(operands, "_out"))
-      .Attrs(std::vector<std::string>(kRotationAttributes))
-      .SetInplaceMap(std::move(overwrites))
-      .SetKernelFn(ForwardInPlace)
-      .SetInferShapeFn([](auto&, auto&, auto&) { return std::vector<Dims>{}; })
-      .SetInferDtypeFn([](auto&, auto&, auto&) { return std::vector<phi::DataType>{}; })
-      .SetInferSpmdFn(spmd::RotateRule);
-}
-#endif
 
 [[maybe_unused]] const bool kRegistered = [] {
   std::string name = "fused_rope_";
   for (int operands = 1; operands <= kMaxOperands; ++operands) {
     name += kOperandNames[operands - 1];
-    for (int order = 0; order <= 2; ++order) Register(name, operands, order);
-#ifdef FUSED_ROPE_WITH_SPMD
-    if (operands < kMaxOperands) RegisterInPlace(name, operands);
-#endif
+    for (int order = 0; order <= 2; ++order) {
+      Register(name, operands, order, false);
+      if (operands < kMaxOperands) Register(name + "_inplace", operands, order, true);
+    }
   }
   return true;
 }();

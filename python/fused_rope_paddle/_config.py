@@ -23,6 +23,8 @@ _OLDER_NAMES = {
     "rotary_emb_base": "rope_theta",
     "rotary_pct": "partial_rotary_factor",
     "rope_pct": "partial_rotary_factor",
+    "rotary_percent": "partial_rotary_factor",
+    "kv_channels": "head_dim",
 }
 # What `rope_parameters` may hold without naming a scaling type.
 _UNSCALED_KEYS = {"rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved"}
@@ -32,6 +34,8 @@ def arguments_from_config(source: object, overrides: Mapping[str, Any]) -> Setti
     """Reads only what `overrides` leaves open, so an override also stands in for a missing key."""
     arguments = dict(overrides)
     config = _text_config(_load(source))
+    if config.get("alibi"):
+        raise ValueError("config must be that of a model with RoPE, got one with 'alibi' set")
     family = _family(config, must_be_known="pairing" not in arguments)
     config = dict(family.defaults) | config
     rope = _rope_settings(config, family, arguments.pop("layer_type", None))
@@ -103,6 +107,9 @@ def _family(config: Settings, must_be_known: bool) -> Family:
 def _rope_settings(config: Settings, family: Family, layer_type: str | None) -> Settings:
     """`rope_parameters` or `rope_scaling`, for one kind of layer."""
     rope: Settings = {}
+    if "rope_scaling_type" in config:  # PaddleNLP's keys. Its NTK types are not transformers'.
+        rope["rope_type"] = require_choice("rope_scaling_type", config["rope_scaling_type"], ["linear"])
+        rope["factor"] = _required(config, "rope_scaling_factor")
     for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(config.get(key, {}), Mapping):
             raise TypeError(f"config[{key!r}] must be a dict or null, got {config[key]!r}")

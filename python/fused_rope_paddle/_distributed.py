@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import paddle
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
-from ._autograd import record, wants_gradient
+from ._autograd import wants_gradient
 from ._library import HAS_SHARDING_RULES
-from ._registered import check_shapes, run_op
+from ._registered import check_shapes
 from ._signature import Angles, Attributes, seq_dim
+
+_ONE_AT_A_TIME = "on distributed tensors, {} needs a call with one output: rotate q and k apart"
 
 
 def require_sharding_rules() -> None:
@@ -40,22 +44,19 @@ def prepare_angles(operands: tuple[Tensor, ...], angles: Angles, attributes: Att
     return with_placeholders(Angles(*(x if x is None else x.detach() for x in angles)))
 
 
-def rotate_distributed(
-    operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes
+def run_distributed(
+    op: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
-    angles = prepare_angles(operands, angles, attributes)
-    # The op gets aliases: Paddle makes its plain inputs distributed in place, and ignores no_grad.
-    aliases = tuple(x.detach() for x in operands)
-    if not wants_gradient(operands):
-        return run_op(aliases, angles, attributes)
-
-    def backward(gradients: Sequence[Tensor | None]) -> list[Tensor]:
-        gradients = _with_zeros_if_unused(gradients)  # For the sake of a second derivative.
-        return [g if d else _gathered(g) for g, d in zip(gradients, distributed, strict=True)]
-
-    distributed = [x.is_dist() or x.stop_gradient for x in operands]
-    record(operands, aliases, backward)
-    return _with_zeros_if_unused(run_op(aliases, angles, attributes))
+    """Calls a registered op on its differentiable inputs."""
+    recording = wants_gradient(inputs)
+    # Aliases where they can be: Paddle makes plain inputs distributed, and ignores no_grad.
+    outputs = op(*(x if recording and not x.stop_gradient else x.detach() for x in inputs))
+    if not recording or len(outputs) == 1:
+        return outputs
+    outputs = _ZerosIfUnused.apply(*outputs)
+    _refuse_second_backward(outputs[0])
+    # One more step that moves nothing: a PyLayer would drop what the caller's hooks return.
+    return tuple(paddle.distributed.reshard(x, x.process_mesh, x.placements) for x in outputs)
 
 
 def _has_entry_per_token(angles: Angles, seq: int) -> bool:
@@ -68,26 +69,30 @@ def _has_entry_per_token(angles: Angles, seq: int) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _arange(length: int, device: str) -> Tensor:
-    """`device` is the current one, and only keys the cache."""
-    return paddle.arange(length, dtype="int64")
+    """`device` is the current one. A copy, which a CUDA graph refuses and so cannot leave undone."""
+    return paddle.to_tensor(np.arange(length, dtype=np.int64))
 
 
-def _gathered(gradient: Tensor) -> Tensor:
-    """The gradient of a plain operand, which is the same on every rank."""
-    return paddle.distributed.unshard_dtensor(gradient)
-
-
-def _with_zeros_if_unused(outputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+class _ZerosIfUnused(PyLayer):
     """An unused output crashes distributed backward, but a PyLayer gets sharded zeros for it."""
-    needed = len(outputs) > 1 and wants_gradient(outputs)
-    return tuple(_Identity.apply(*outputs) if needed else outputs)
 
-
-class _Identity(PyLayer):
     @staticmethod
     def forward(ctx: Any, *outputs: Tensor) -> tuple[Tensor, ...]:
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        if paddle.is_grad_enabled():  # An unused gradient would crash the next order.
+            raise NotImplementedError(_ONE_AT_A_TIME.format("create_graph"))
         return gradients
+
+
+def _refuse_second_backward(output: Tensor) -> None:
+    """A PyLayer crashes when it runs again, but runs the hooks of its outputs first."""
+    passes = itertools.count()
+
+    def hook(_: Tensor | None) -> None:
+        if next(passes):
+            raise NotImplementedError(_ONE_AT_A_TIME.format("a second backward"))
+
+    output.register_hook(hook)

@@ -5,12 +5,11 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ._autograd import wants_gradient
-from ._distributed import prepare_angles, rotate_distributed
+from ._autograd import disguised, taking_strided_gradients, wants_gradient
+from ._distributed import prepare_angles, run_distributed
 from ._library import native
 from ._registered import run_op
 from ._signature import OPERAND_NAMES, Angles, Attributes
-from ._views import record_rotation, rotate_views
 
 
 def rotate_in_place(operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes) -> None:
@@ -25,18 +24,25 @@ def rotate_in_place(operands: tuple[Tensor, ...], angles: Angles, attributes: At
             if x.is_leaf and not x.stop_gradient:
                 raise ValueError(f"{name} must not be a leaf that wants a gradient, got one")
 
+    def overwrite(*inputs: Tensor) -> tuple[Tensor, ...]:
+        return run_op(inputs, angles, attributes, in_place=True)
+
     if any(x is not None and x.is_dist() for x in operands + angles):
-        prepared = prepare_angles(operands, angles, attributes)
+        angles = prepare_angles(operands, angles, attributes)
         _require_no_resharding(operands, attributes.layout)
-        run_op(tuple(x.detach() for x in operands), prepared, attributes, in_place=True)
-        rotate = rotate_distributed
+        histories = run_distributed(overwrite, operands)
+    elif recording:
+        outputs = overwrite(*(disguised(x.detach() if x.stop_gradient else x) for x in operands))
+        histories = tuple(x.detach() for x in operands)
+        for history, output in zip(histories, outputs, strict=True):
+            native.adopt_history(history, output)  # The output itself may be a disguise.
+        histories = tuple(map(taking_strided_gradients, histories))
     else:
         native.rotate_in_place(operands, angles, attributes)
-        rotate = rotate_views
-    for x in operands:
+    for i, x in enumerate(operands):
         x._bump_inplace_version()  # An op that saved the old values must notice.
-    if recording:
-        record_rotation(operands, operands, angles, attributes, rotate)
+        if recording and not x.stop_gradient:  # Paddle gives the history to the outputs alone.
+            native.adopt_history(x, histories[i])
 
 
 def _require_no_resharding(operands: tuple[Tensor, ...], layout: str) -> None:

@@ -37,10 +37,6 @@ class Attributes(NamedTuple):
     amplitude_bits: int = float_bits(1.0)
     transposed: bool = False
 
-    def for_backward(self) -> Attributes:
-        """The rotation is linear, so its gradient is its transpose, to any order."""
-        return self._replace(transposed=not self.transposed)
-
 
 def seq_dim(layout: str) -> int:
     return 0 if layout == "thd" else layout.index("s")

@@ -15,8 +15,9 @@ def rotate_static(
     operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes
 ) -> tuple[Tensor, ...]:
     check_shapes(operands, angles, attributes)
-    refuse_shards_under_jit()
-    if any(is_distributed(x) for x in operands + angles):
+    distributed = any(map(is_distributed, operands + angles))
+    refuse_shards_under_jit(distributed)
+    if distributed:
         require_sharding_rules()
         # Even beside tables: the op checks the length of ids, so a misplaced shard cannot pass.
         if angles.position_ids is None:

@@ -10,6 +10,7 @@ import paddle
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 _F = TypeVar("_F", bound=Callable[..., object])
+_SKIPS = "paddle.jit.to_static skips sharding rules. Use dist.to_static or eager mode."
 
 
 def unified(function: _F) -> _F:
@@ -21,7 +22,7 @@ def unified(function: _F) -> _F:
     return function
 
 
-def refuse_shards_under_jit() -> None:
+def refuse_shards_under_jit(traced_as_distributed: bool) -> None:
     """Makes the to_static function that is being traced, if any, refuse sharded tensors.
 
     jit.to_static runs on the local shard as if it were a plain tensor, so every shard would be
@@ -35,9 +36,9 @@ def refuse_shards_under_jit() -> None:
             if isinstance(function, StaticFunction):
                 _guard(function)
                 if frame.f_code.co_name == "_perform_call":
-                    layer = getattr(function, "class_instance", None)
-                    weights = layer.parameters() if isinstance(layer, paddle.nn.Layer) else []
-                    _refuse_shards(frame.f_locals["args"], frame.f_locals["kwargs"], weights)
+                    _refuse_shards(frame.f_locals["args"], frame.f_locals["kwargs"])
+                    if traced_as_distributed:  # Through a weight or a closure.
+                        raise NotImplementedError(f"got a distributed tensor, but {_SKIPS}")
         frame = frame.f_back
 
 
@@ -57,7 +58,4 @@ def _refuse_shards(*arguments: object) -> None:
     for x in paddle.utils.flatten(arguments):
         is_distributed = isinstance(x, paddle.Tensor) and x.is_dist()
         if is_distributed and not all(p.is_replicated() for p in x.placements):
-            raise NotImplementedError(
-                f"got a tensor placed as {x.placements}, but paddle.jit.to_static skips "
-                "sharding rules. Use paddle.distributed.to_static or eager mode."
-            )
+            raise NotImplementedError(f"got a tensor placed as {x.placements}, but {_SKIPS}")

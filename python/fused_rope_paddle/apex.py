@@ -47,7 +47,7 @@ def _apply(t: Tensor, tables: dict[str, Tensor], transpose_output_memory: bool) 
     swap = require_flag("transpose_output_memory", transpose_output_memory)
     operand, layout = (t.transpose(_SWAP), "bshd") if swap else (t, "sbhd")
     try:
-        (out,) = rotate((operand,), angles, Attributes(layout, "half"), strided_gradients=True)
+        (out,) = rotate((operand,), angles, Attributes(layout, "half"))
     except (TypeError, ValueError) as error:
         rename_arguments(error, _NAMES)
         raise
@@ -64,4 +64,5 @@ def _batch_major(name: str, table: Tensor, t: Tensor) -> Tensor:
         )
     if t.dtype == paddle.float64 and table.dtype == paddle.float32:
         table = table.astype("float64")
-    return table.transpose(_SWAP)
+    # Where no element moves, so that the result counts as contiguous.
+    return table.squeeze([1, 2]) if shape[1:3] == [1, 1] else table.transpose(_SWAP)

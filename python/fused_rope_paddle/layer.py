@@ -21,7 +21,7 @@ from ._config import arguments_from_config
 from ._dispatch import rotate
 from ._frequencies import Frequencies
 from ._in_place import rotate_in_place
-from ._scaling import Floats, make_spectrum
+from ._scaling import Floats, make_spectrum, scheme_of
 from ._signature import LAYOUTS, PAIRINGS, Angles, Attributes, float_bits, seq_dim
 from ._static import extent
 from ._to_static import unified
@@ -107,7 +107,7 @@ class RotaryEmbedding(paddle.nn.Layer):
         """
         call = self._prepare(q, k, positions)
         try:
-            outputs = rotate(*call, strided_gradients=True)
+            outputs = rotate(*call)
         except (TypeError, ValueError) as error:
             rename_arguments(error, _NAMES)
             raise
@@ -137,10 +137,10 @@ class RotaryEmbedding(paddle.nn.Layer):
         if k is not None:
             require_tensor("k", k)
         shape, layout = q.shape, self.layout
-        widths = (self.head_dim, self.rotary_dim if self.rotary_start else self.head_dim, -1)
+        widths = (self.head_dim, self.rotary_dim if self.rotary_start else self.head_dim)
         if len(shape) != len(layout) or shape[-1] not in widths:
             raise ValueError(
-                f"q must be laid out as {layout} with head_dim {self.head_dim}, "
+                f"q must be laid out as {layout} with a fixed head_dim of {self.head_dim}, "
                 f"got shape {list(shape)}"
             )
         ids, offset = _ids_and_offset(positions, q, layout)
@@ -177,6 +177,11 @@ class RotaryEmbedding(paddle.nn.Layer):
         if scaling.get("rope_theta") not in (None, self.base):
             raise ValueError(
                 f"base must equal scaling['rope_theta'], {scaling['rope_theta']}, got {self.base}"
+            )
+        share = scaling.get("partial_rotary_factor")
+        if share and scheme_of(scaling) != "proportional" and int(self.head_dim * share) != self.rotary_dim:
+            raise ValueError(
+                f"rotary_dim must agree with scaling['partial_rotary_factor'], {share}, got {self.rotary_dim}"
             )
         if scaling.get("mrope_section") is not None and self.axes is None:
             raise ValueError("axes must be given with scaling['mrope_section']: use from_config")

@@ -35,11 +35,13 @@ def zigzag_positions(seq_len: int, world_size: int, rank: int) -> Tensor:
     The sequence is cut into 2 * world_size chunks, and the rank has chunks `rank` and
     2 * world_size - 1 - `rank`, which evens out the work of causal attention.
     """
-    seq_len = require_integer("seq_len", seq_len, 0)
     chunks = 2 * require_integer("world_size", world_size, 1)
     if require_integer("rank", rank, 0) >= world_size:
         raise ValueError(f"rank must be below world_size, {world_size}, got {rank}")
-    if seq_len % chunks:
+    if not paddle.in_dynamic_mode() and is_tensor(seq_len):  # A program may leave it open.
+        within = paddle.arange(seq_len // chunks, dtype="int64")
+        return paddle.concat([within + i * (seq_len // chunks) for i in (rank, chunks - 1 - rank)])
+    if require_integer("seq_len", seq_len, 0) % chunks:
         raise ValueError(f"seq_len must be a multiple of 2 * world_size, {chunks}, got {seq_len}")
     length = seq_len // chunks
     starts = np.array([[rank], [chunks - 1 - rank]], np.int64) * length

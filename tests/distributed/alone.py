@@ -67,17 +67,28 @@ def test_a_plain_k_stays_plain(rng):
     assert_shard(k_out, ROTATION.forward(x), LINE, BY_SEQUENCE)
 
 
-@pytest.mark.parametrize("k_stops_gradient", [False, True])
-def test_a_second_derivative_that_leaves_k_out(rng, k_stops_gradient):
+def test_a_second_derivative(rng):
     x = sample(rng, (2, 16, 2, 8))
-    q, k = shard(x, LINE, BY_SEQUENCE, grad=True), shard(x, LINE, BY_SEQUENCE, grad=True)
-    k.stop_gradient = k_stops_gradient
-    q_out, k_out, _ = rope(q, k)
-    (first,) = paddle.grad([q_out * q_out, k_out * k_out], [q], create_graph=True)
+    q = shard(x, LINE, BY_SEQUENCE, grad=True)
+    out = rope(q)[0]
+    (first,) = paddle.grad([out * out], [q], create_graph=True)
     (second,) = paddle.grad([first], [q])
     # The sum of squares does not change under a rotation.
     assert_shard(first, 2 * x, LINE, BY_SEQUENCE)
     assert_shard(second, np.full_like(x, 2), LINE, BY_SEQUENCE)
+
+
+def test_with_several_outputs_hooks_work_and_what_would_crash_raises(rng):
+    x = sample(rng, (2, 16, 2, 8))
+    q, k, g = (shard(x, LINE, BY_SEQUENCE, grad=True) for _ in range(3))
+    out = rope(q, k)[1]
+    out.register_hook(lambda gradient: gradient + gradient)
+    out.backward(g, retain_graph=True)
+    assert_shard(k.grad, 2 * ROTATION.backward(x), LINE, BY_SEQUENCE)
+    with pytest.raises(Exception, match="a second backward needs a call with one output"):
+        out.backward(g)
+    with pytest.raises(Exception, match="create_graph needs a call with one output"):
+        paddle.grad([rope(q, k)[0]], [q], create_graph=True)
 
 
 def test_recompute(rng):
@@ -144,7 +155,8 @@ def test_jit_to_static_refuses_what_it_would_get_wrong(rng, full_graph, traced_b
     def model(q):
         return rope(q * 2)[0]
 
-    x, static = sample(rng, (2, 16, 2, 8)), paddle.jit.to_static(model, full_graph=full_graph)
+    x = sample(rng, (2 + traced_before, 16, 2, 8))  # Paddle caches what it traced by shape.
+    static = paddle.jit.to_static(model, full_graph=full_graph)
     if traced_before:
         np.testing.assert_allclose(static(tensor(x)).numpy(), ROTATION.forward(2 * x), atol=1e-5)
     with pytest.raises(Exception, match=r"paddle\.jit\.to_static skips"):

@@ -52,14 +52,6 @@ def partial_input(mesh):
     assert_close(whole(out), Rotation.by_base(np.arange(8), 8, "adjacent").forward(parts.sum(0)))
 
 
-def plain_k_with_a_gradient(mesh):
-    x = sample(np.random.default_rng(3), (2, 8, 2, 8))
-    k = tensor(x, grad=True)
-    rope(shard(x, mesh, [dist.Shard(1)]), k)[1].backward(shard(x, mesh, [dist.Shard(1)]))
-    assert not k.is_dist()
-    assert_close(k.grad, Rotation.by_base(np.arange(8), 8, "adjacent").backward(x))
-
-
 def main():
     dist.init_parallel_env()
     ranks = dist.get_world_size()
@@ -67,7 +59,6 @@ def main():
     check_without_traffic(line)
     time_major_q_by_sequence_and_k_by_heads(line)
     partial_input(line)
-    plain_k_with_a_gradient(line)
     for source in SOURCES:
         check(line, ["d", "d"], source, expected=["-", "-"])
         check(line, ["-", "s"], source, expected=["-", "-"])

@@ -6,8 +6,18 @@
 #include <vector>
 
 #include "custom_ops/kernels/angles.h"
+#include "custom_ops/kernels/cpu/elements.h"
 
 namespace fused_rope::cpu {
+
+using UnitStep = std::integral_constant<int64_t, 1>;  // Known when compiling, so loops vectorise.
+
+// Tokens are numbered in the order of memory.
+template <typename Params>
+Token TokenAt(const Params& params, uint32_t index) {
+  const uint32_t batch = params.batch, seq = params.seq;
+  return params.SeqIsOutermost() ? Token{index % batch, index / batch} : Token{index / seq, index % seq};
+}
 
 // In radians per position: [axes, pairs]. Empty when the angles come from tables.
 inline std::vector<double> FrequenciesOf(const Angles& angles, int pairs) {
@@ -77,8 +87,18 @@ class Coefficients {
     }
   }
 
-  const Real* own() const { return own_.data(); }
-  const Real* partner() const { return partner_.data(); }
+  // `in` and `out` point at the window, and may be the same.
+  template <typename Element, typename Step>
+  void Apply(const Element* in, Step in_step, Element* out, Step out_step) const {
+    const Real *own = own_.data(), *partner = partner_.data();
+#pragma GCC ivdep  // Also in place, a pair depends on no other.
+    for (int64_t pair = 0, pairs = pairs_; pair < pairs; ++pair) {
+      const int64_t i = Layout::A(pair), j = Layout::B(pair, pairs);
+      const auto a = static_cast<Real>(in[i * in_step]), b = static_cast<Real>(in[j * in_step]);
+      Assign(out[i * out_step], a * own[i] + b * partner[i]);
+      Assign(out[j * out_step], b * own[j] + a * partner[j]);
+    }
+  }
 
  private:
   void Read(const Table& table, Token token, Real* to) const {

@@ -1,4 +1,4 @@
-// The 16-bit types, converted without branches so that loops over them vectorise.
+// The narrow types, converted without branches so that loops over them vectorise.
 #pragma once
 
 #include "custom_ops/kernels/types.h"
@@ -54,6 +54,22 @@ struct Float16 {
 
  private:
   static constexpr uint32_t kBiasDifference = (127 - 15) << 23;
+};
+
+// E4M3, which has no infinity: it saturates at 448. It is only ever written.
+struct Float8 {
+  uint8_t bits;
+
+  explicit Float8(float value) {
+    const uint32_t sign = (BitCast<uint32_t>(value) & kSignBit) >> 24;
+    const int32_t magnitude = BitCast<uint32_t>(value) & ~kSignBit;
+    const uint32_t subnormal =
+        BitCast<uint32_t>(BitCast<float>(magnitude) + 0x1p14f) - BitCast<uint32_t>(0x1p14f);
+    uint32_t result = RoundBits<20>(magnitude - ((127u - 7) << 23));
+    result = Select(magnitude < BitCast<int32_t>(0x1p-6f), subnormal, result);
+    result = Select(magnitude >= BitCast<int32_t>(448.0f), 0x7e, result);
+    bits = sign | Select(magnitude > kInfinityBits, 0x7f, result);
+  }
 };
 
 // `to = T(value)`, but field by field: GCC does not vectorise the copy of a struct.

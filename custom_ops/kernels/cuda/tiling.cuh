@@ -1,0 +1,91 @@
+// How the rotating kernels number their tokens and slots, and which instance of them runs.
+#pragma once
+
+#include "custom_ops/kernels/cuda/coefficients.cuh"
+#include "custom_ops/kernels/cuda/divider.cuh"
+#include "custom_ops/kernels/cuda/slot.cuh"
+
+namespace fused_rope::cuda {
+
+constexpr int kBlockThreads = 128;   // Larger blocks hold an SM's registers while they drain.
+constexpr int kMaxBlockTokens = 64;  // CUDA's limit on blockDim.z.
+
+// Tokens in the order of memory.
+struct TokenOrder {
+  uint32_t count;
+  Divider inner;
+  bool seq_is_outermost;
+
+  template <typename Params>
+  static TokenOrder Of(const Params& params) {
+    const bool seq_is_outermost = params.SeqIsOutermost();
+    return {static_cast<uint32_t>(params.batch * params.seq),
+            Divider(seq_is_outermost ? params.batch : params.seq), seq_is_outermost};
+  }
+
+  __device__ Token Locate(uint32_t index) const {
+    const uint32_t outer = inner.Quotient(index), within = inner.Remainder(index);
+    return seq_is_outermost ? Token{within, outer} : Token{outer, within};
+  }
+};
+
+// A head's slots: first those of the rotary window, then those of what lies outside it.
+struct SlotMap {
+  uint32_t start;
+  uint32_t pairs;
+  uint32_t outside;
+  uint32_t rotated;
+  uint32_t count;
+
+  static SlotMap Of(uint32_t start, uint32_t rotary_dim, uint32_t outside, uint32_t width) {
+    const uint32_t rotated = rotary_dim / (2 * width);
+    return {start, rotary_dim / 2, outside, rotated, rotated + CeilDiv(outside, 2 * width)};
+  }
+
+  // Where in the head the slot's two vectors start. If an odd number of vectors lie outside the
+  // window, the last slot holds the same one twice.
+  template <typename Layout>
+  __device__ uint2 Elements(uint32_t slot) const {
+    if (slot < rotated) {
+      const uint2 columns = Layout::Columns(slot, pairs);
+      return {start + columns.x, start + columns.y};
+    }
+    const uint32_t first = (slot - rotated) * Layout::kWidth;
+    const uint32_t apart = (count - rotated) * Layout::kWidth;
+    const uint32_t second = first + apart < outside ? first + apart : first;
+    return {first < start ? first : first + 2 * pairs, second < start ? second : second + 2 * pairs};
+  }
+};
+
+template <typename T, typename Layout, typename Body>
+void WithCoefficients(const Angles& angles, Body&& body) {
+  if (angles.source != AngleSource::kCosSin) {
+    body(Layout{}, TypeTag<ComputedCoefficients<T, Layout>>{});
+  } else if (angles.tables_are_wide) {
+    body(Layout{}, TypeTag<TableCoefficients<RealFor<T>, Layout>>{});
+  } else {
+    body(Layout{}, TypeTag<TableCoefficients<T, Layout>>{});
+  }
+}
+
+// Calls `body` with a SlotLayout and the TypeTag of its coefficients. It tries 16-byte vectors, then
+// 8-byte ones, then single elements; `data_fits` is asked about each width as an integral_constant.
+template <typename T, int kWidth = kMaxAccessBytes / sizeof(T), typename Params, typename Fits,
+          typename Body>
+void WithWidestSlots(const Params& params, Fits&& data_fits, Body&& body) {
+  if constexpr (kWidth > 1) {
+    constexpr int kNarrower = kWidth * sizeof(T) > 8 ? kWidth / 2 : 1;
+    if ((params.head_dim | params.rotary_start | params.rotary_dim / 2) % kWidth != 0 ||
+        !TablesAreAligned<T, kWidth>(params.angles) ||
+        !data_fits(std::integral_constant<int, kWidth>{})) {
+      return WithWidestSlots<T, kNarrower>(params, data_fits, body);
+    }
+  }
+  if (params.pairing == Pairing::kHalf) {
+    WithCoefficients<T, SlotLayout<kWidth, Pairing::kHalf>>(params.angles, body);
+  } else {
+    WithCoefficients<T, SlotLayout<kWidth, Pairing::kAdjacent>>(params.angles, body);
+  }
+}
+
+}  // namespace fused_rope::cuda
