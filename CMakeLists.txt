@@ -24,7 +24,10 @@ if(PADDLE_HAS_CUDA OR FUSED_ROPE_COMPILE_CUDA)
 endif()
 
 # Kernels know nothing of Paddle.
-add_library(kernels STATIC custom_ops/kernels/cpu/rotate.cc custom_ops/kernels/cpu/runtime.cc)
+add_library(kernels STATIC
+  custom_ops/kernels/cpu/norm_rotate.cc
+  custom_ops/kernels/cpu/rotate.cc
+  custom_ops/kernels/cpu/runtime.cc)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 # Without contraction every CPU gives the same bits. The other two let loops with rint vectorise.
 target_compile_options(kernels PRIVATE
@@ -35,18 +38,28 @@ add_library(fused_rope_ops SHARED
   custom_ops/device.cc
   custom_ops/packed_positions.cc
   custom_ops/tensors.cc
+  custom_ops/norm_rotate/op.cc
+  custom_ops/norm_rotate/rms_norm_rope.cc
+  custom_ops/norm_rotate/run.cc
+  custom_ops/norm_rotate/split_qkv.cc
+  custom_ops/rotate/angles.cc
   custom_ops/rotate/op.cc
   custom_ops/rotate/run.cc
   custom_ops/rotate/signature.cc)
 target_link_libraries(fused_rope_ops PRIVATE kernels PUBLIC Paddle::Paddle)
 
 if(PADDLE_HAS_SPMD)
-  target_sources(fused_rope_ops PRIVATE spmd_rules/mapping.cc spmd_rules/rotate.cc)
+  target_sources(fused_rope_ops PRIVATE
+    spmd_rules/mapping.cc
+    spmd_rules/norm_rotate.cc
+    spmd_rules/rotate.cc)
   target_compile_definitions(fused_rope_ops PRIVATE FUSED_ROPE_WITH_SPMD)
 endif()
 
 if(CMAKE_CUDA_COMPILER_LOADED)
   target_sources(kernels PRIVATE
+    custom_ops/kernels/cuda/norm_rotate.cu
+    custom_ops/kernels/cuda/norm_rotate_backward.cu
     custom_ops/kernels/cuda/packed_positions.cu
     custom_ops/kernels/cuda/rotate.cu)
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import gc
 import json
 import subprocess
@@ -15,11 +16,11 @@ from pathlib import Path
 
 import paddle
 
-from benchmarks import rope
+from benchmarks import norm, rope, torch_gpu
 from benchmarks.nvcc import BUILD, ROOT
-from benchmarks.results import HEADER
-from benchmarks.rope_cases import cases
-from benchmarks.rope_peers import find_peers
+from benchmarks.results import HEADER, Job, Row
+from benchmarks.rope_cases import Case, cases
+from benchmarks.rope_peers import Peer, find_peers
 
 
 def describe_run() -> dict[str, object]:
@@ -34,8 +35,16 @@ def describe_run() -> dict[str, object]:
     }
 
 
+def measure_rotation(case: Case, peers: list[Peer]) -> Row:
+    problem = rope.Problem(case)
+    row = rope.measure(problem)
+    for peer in peers if case.with_peers else []:
+        row.peers |= peer(problem)
+    return row
+
+
 def main() -> None:
-    groups = list(dict.fromkeys(case.group for case in cases()))
+    groups = [*dict.fromkeys(case.group for case in cases()), "norm"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
     parser.add_argument("--no-peers", action="store_true")
@@ -49,15 +58,13 @@ def main() -> None:
     run = describe_run()
     print(run, *(f"Missing peer, {name}: {why}" for name, why in missing.items()), sep="\n")
     print(f"Microseconds, and ratios to the speed of the copy.\n{'':8}{HEADER}")
-    chosen, rows = [case for case in cases() if case.group in options.groups], []
-    for number, case in enumerate(chosen, start=1):
-        problem = rope.Problem(case)
-        row = rope.measure(problem)
-        for peer in peers if case.with_peers else []:
-            row.peers |= peer(problem)
+    jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
+    jobs += norm.jobs(with_torch=not options.no_peers and torch_gpu.is_available())
+    chosen, rows = [measure for group, measure in jobs if group in options.groups], []
+    for number, measure in enumerate(chosen, start=1):
+        row = measure()
         print(f"{number:3}/{len(chosen):<3} {row.format()}", flush=True)
         rows.append(dataclasses.asdict(row))
-        del problem
         gc.collect()
         paddle.device.cuda.empty_cache()
 

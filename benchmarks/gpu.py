@@ -21,7 +21,12 @@ from paddle.device.cuda.graphs import CUDAGraph
 
 from benchmarks.nvcc import Library
 
-DTYPES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16, "float32": np.float32}
+DTYPES = {
+    "float16": np.float16,
+    "bfloat16": ml_dtypes.bfloat16,
+    "float32": np.float32,
+    "float8_e4m3fn": ml_dtypes.float8_e4m3fn,
+}
 REPLAYS = 9
 COLD_BYTES = 2**29  # Many times the cache of any card.
 _seeds = itertools.count()
@@ -34,6 +39,9 @@ Step = Callable[[int], object]
 class Timing:
     microseconds: float  # The median.
     noise: float  # The interquartile range, as a share of that.
+
+    def __add__(self, other: Timing) -> Timing:
+        return Timing(self.microseconds + other.microseconds, max(self.noise, other.noise))
 
 
 @functools.cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 
 from benchmarks.gpu import Timing
 
@@ -19,7 +20,6 @@ class Row:
     bare_copy: Timing | None = None  # Of the operands alone, where tables add to the bytes.
     call: float | None = None  # Microseconds through the public Python call.
     peers: dict[str, Timing] = dataclasses.field(default_factory=dict)
-    notes: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
     def forward_of_copy(self) -> float:
@@ -42,8 +42,8 @@ class Row:
                 f"of bare copy {self.bare_copy.microseconds / self.forward.microseconds:.3f};"
             )
         cells += [f"{name} {timing.microseconds:.1f};" for name, timing in self.peers.items()]
-        cells += [f"{name} {value:.3g};" for name, value in self.notes.items()]
         return " ".join(cells).rstrip("; ")
 
 
+Job = tuple[str, Callable[[], Row]]  # A row's group, and what measures it.
 HEADER = f"{'shape':22}{'variant':34}    copy forward ratio backward ratio   call peers"

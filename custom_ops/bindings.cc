@@ -7,6 +7,7 @@
 
 #include "custom_ops/errors.h"
 #include "custom_ops/kernels/cpu/runtime.h"
+#include "custom_ops/norm_rotate/run.h"
 #include "custom_ops/rotate/run.h"
 
 // From libpaddle. Its header for these drags in half of ATen in CUDA builds.
@@ -43,6 +44,22 @@ py::object ToPython(const Tensor& tensor) {
   return py::reinterpret_steal<py::object>(paddle::pybind::ToPyObject(tensor, false));
 }
 
+py::tuple ToPython(const std::vector<Tensor>& tensors) {
+  py::tuple objects(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) objects[i] = ToPython(tensors[i]);
+  return objects;
+}
+
+using DimsList = std::vector<std::optional<std::vector<int64_t>>>;
+
+Shapes ShapesOf(const DimsList& inputs) {
+  Shapes shapes;
+  for (const auto& dims : inputs) {
+    shapes.push_back(dims ? std::optional(Shape{common::make_ddim(*dims)}) : std::nullopt);
+  }
+  return shapes;
+}
+
 using RotationTuple =
     std::tuple<std::string, std::string, int, int, int64_t, int64_t, int64_t, bool>;
 
@@ -57,11 +74,7 @@ py::tuple RotateViews(const py::tuple& operands, const py::tuple& angles,
     const py::gil_scoped_release unlocked;
     tensors = Rotate(tensors, RotationOf(attributes));
   }
-  py::tuple outputs(tensors.size());
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    outputs[i] = ToPython(tensors[i]);
-  }
-  return outputs;
+  return ToPython(tensors);
 }
 
 void RotateViewsInPlace(const py::tuple& operands, const py::tuple& angles,
@@ -77,13 +90,43 @@ void AdoptHistory(const py::object& target, const py::object& source) {
   TensorOf(target).set_autograd_meta(TensorOf(source).mutable_autograd_meta());
 }
 
-void CheckRotationShapes(const std::vector<std::optional<std::vector<int64_t>>>& inputs,
-                         const RotationTuple& attributes) {
-  std::vector<std::optional<Shape>> shapes;
-  for (const auto& dims : inputs) {
-    shapes.push_back(dims ? std::optional(Shape{common::make_ddim(*dims)}) : std::nullopt);
+void CheckRotationShapes(const DimsList& inputs, const RotationTuple& attributes) {
+  RotationShapes(ShapesOf(inputs)).Check(RotationOf(attributes));
+}
+
+const NormOp& NormOpNamed(const std::string& name) {
+  Require(name == RmsNormRope().name || name == SplitQkv().name, "there is no op ", name);
+  return name == RmsNormRope().name ? RmsNormRope() : SplitQkv();
+}
+
+// With the types that the op declares, as Paddle would pass them.
+Attributes AttributesOf(const NormOp& op, const py::tuple& values) {
+  Attributes attributes;
+  for (const std::string& declared : op.attributes) {
+    const std::string_view type = std::string_view(declared).substr(declared.find(' ') + 1);
+    const py::object value = values[attributes.size()];
+    attributes.push_back(type == "std::string" ? paddle::any(value.cast<std::string>())
+                         : type == "int"       ? paddle::any(value.cast<int>())
+                         : type == "int64_t"   ? paddle::any(value.cast<int64_t>())
+                                               : paddle::any(value.cast<float>()));
   }
-  RotationShapes(shapes).Check(RotationOf(attributes));
+  return attributes;
+}
+
+py::tuple RunNormOp(const std::string& name, const py::tuple& inputs, const py::tuple& values) {
+  const NormOp& op = NormOpNamed(name);
+  const Attributes attributes = AttributesOf(op, values);
+  std::vector<Tensor> tensors = TensorsOf({inputs});
+  {
+    const py::gil_scoped_release unlocked;
+    tensors = NormForward(op, tensors, attributes);
+  }
+  return ToPython(tensors);
+}
+
+void CheckNormShapes(const std::string& name, const DimsList& inputs, const py::tuple& values) {
+  const NormOp& op = NormOpNamed(name);
+  op.check(ShapesOf(inputs), AttributesOf(op, values));
 }
 
 }  // namespace
@@ -100,6 +143,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("rotate", RotateViews);
   module.def("rotate_in_place", RotateViewsInPlace);
   module.def("check_rotation_shapes", CheckRotationShapes);
+  module.def("run_norm_op", RunNormOp);
+  module.def("check_norm_shapes", CheckNormShapes);
   module.def("disguise", DisguiseView);
   module.def("adopt_history", AdoptHistory);
   module.def("cpu_threads", cpu::MaxThreads);

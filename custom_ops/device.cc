@@ -46,6 +46,20 @@ void Device::Run(const PackedPositionsParams& params) const {
   cpu::PackedPositions(params);
 }
 
+void Device::Run(const NormRotateParams& params) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::NormRotate(params, stream_);
+#endif
+  cpu::NormRotate(params);
+}
+
+void Device::RunBackward(const NormRotateParams& params, const Scratch& scratch) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::NormRotateBackward(params, scratch, stream_);
+#endif
+  cpu::NormRotateBackward(params, scratch);
+}
+
 void Device::FillWithZeros(paddle::Tensor& contiguous) const {
   const size_t bytes = contiguous.numel() * phi::SizeOf(contiguous.dtype());
   if (bytes == 0) return;

@@ -1,6 +1,7 @@
 // Runs kernels where a tensor lies. This is the only glue that knows about CUDA.
 #pragma once
 
+#include "custom_ops/kernels/norm_rotate.h"
 #include "custom_ops/kernels/packed_positions.h"
 #include "custom_ops/kernels/rotate.h"
 #include "paddle/phi/api/include/tensor.h"
@@ -20,6 +21,8 @@ class Device {
   // On a GPU these only queue work, on Paddle's current stream.
   void Run(const RotateParams& params) const;
   void Run(const PackedPositionsParams& params) const;
+  void Run(const NormRotateParams& params) const;
+  void RunBackward(const NormRotateParams& params, const Scratch& scratch) const;
   void FillWithZeros(paddle::Tensor& contiguous) const;
 
  private:

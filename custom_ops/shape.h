@@ -17,12 +17,20 @@ struct Shape {
   int64_t operator[](int dim) const { return dims[dim < 0 ? dim + rank() : dim]; }
 };
 
+// An op's inputs, with nullopt for an absent one.
+using Shapes = std::vector<std::optional<Shape>>;
+
 inline std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   return stream << '[' << shape.dims << ']';
 }
 
 inline bool IsKnown(int64_t extent) { return extent >= 0; }
 inline bool MayEqual(int64_t a, int64_t b) { return a == b || !IsKnown(a) || !IsKnown(b); }
+inline bool MayEqual(const Shape& a, const Shape& b) {
+  bool equal = a.rank() == b.rank();
+  for (int dim = 0; equal && dim < a.rank(); ++dim) equal = MayEqual(a[dim], b[dim]);
+  return equal;
+}
 inline bool MayBroadcast(int64_t from, int64_t to) { return from == 1 || MayEqual(from, to); }
 
 // None crashes Paddle when it stands beside a distributed tensor, so Python passes a tensor of

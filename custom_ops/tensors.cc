@@ -67,6 +67,14 @@ const Tensor* IfPresent(const Tensor& tensor) {
   return tensor.defined() && UnlessPlaceholder(tensor.dims()) ? &tensor : nullptr;
 }
 
+Shapes ShapesOf(const std::vector<Tensor>& tensors) {
+  Shapes shapes(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (IfPresent(tensors[i])) shapes[i] = Shape{tensors[i].dims()};
+  }
+  return shapes;
+}
+
 DType FloatingDType(const Tensor& tensor, const char* name) {
   const phi::DataType dtype = tensor.dtype();
   if (dtype == phi::DataType::FLOAT16) return DType::kFloat16;

@@ -14,6 +14,8 @@ using paddle::Tensor;
 // Null for an optional input that was left out.
 const Tensor* IfPresent(const Tensor& tensor);
 
+Shapes ShapesOf(const std::vector<Tensor>& tensors);
+
 // The kernels' name for the tensor's dtype. Raises TypeError unless it is a floating-point one.
 DType FloatingDType(const Tensor& tensor, const char* name);
 

@@ -25,9 +25,16 @@ CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 TOLERANCE = 2e-3  # Logits reach 40, after 30 layers of float32.
 
 
-def load(folder: Path, config: llama.Config, rotate: llama.Rotate) -> llama.Llama:
-    model = llama.Llama(config, rotate)
+def load(folder: Path, config: llama.Config, split: llama.SplitQkv) -> llama.Llama:
+    model = llama.Llama(config, split)
     weights = load_file(folder / "model.safetensors")
+    for layer in range(config.num_hidden_layers):
+        prefix, groups = f"model.layers.{layer}.self_attn", config.num_key_value_heads
+        parts = [
+            weights[f"{prefix}.{x}_proj.weight"].reshape(groups, -1, config.hidden_size)
+            for x in "qkv"
+        ]
+        weights[f"{prefix}.qkv_proj.weight"] = np.hstack(parts).reshape(-1, config.hidden_size)
     for name, parameter in model.named_parameters():
         weight = weights[f"model.{name}"].astype(np.float32)
         parameter.set_value(np.ascontiguousarray(weight.T) if "_proj" in name else weight)
@@ -63,12 +70,12 @@ def main() -> None:
     prompt = list(tokenizer.encode(CHAT.format(options.question)).ids)
 
     with paddle.no_grad():
-        model = load(folder, config, llama.fused_rotation(config))
+        model = load(folder, config, llama.fused_split(config))
         tokens, logits = generate(model, prompt, shipped["eos_token_id"], options.max_tokens)
         print(f"{options.question}\n{tokenizer.decode(tokens)}\n")
 
         # In one pass and with no cache, so that a wrong position in decoding would show.
-        reference = load(folder, config, llama.unfused_rotation(config))
+        reference = load(folder, config, llama.unfused_split(config))
         expected = reference(paddle.to_tensor([prompt + tokens[:-1]]))[0, len(prompt) - 1 :]
     print(
         f"Largest difference from the unfused logits: {float((logits - expected).abs().max()):.1e}"

@@ -1,4 +1,4 @@
-"""A small Llama. Its weights have the names that Hugging Face's checkpoints use."""
+"""A small Llama. Its weights are named as Hugging Face's, but q, k and v are one projection."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
 
-from fused_rope_paddle import fused_rotary_position_embedding
+from fused_rope_paddle import RotaryEmbedding
 
-# Rotates q and k, given each token's position.
-Rotate = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# From the packed projection and its first position to rotated q and k, and v.
+SplitQkv = Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,34 +31,30 @@ class Config:
         return self.hidden_size // self.num_attention_heads
 
 
-def fused_rotation(config: Config) -> Rotate:
-    def rotate(q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        q, k, _ = fused_rotary_position_embedding(
-            q,
-            k,
-            position_ids=positions,
-            use_neox_rotary_style=False,
-            rotary_emb_base=config.rope_theta,
-        )
-        return q, k
-
-    return rotate
+def fused_split(config: Config) -> SplitQkv:
+    rope = RotaryEmbedding(config.head_dim, base=config.rope_theta)
+    heads = config.num_attention_heads, config.num_key_value_heads
+    return lambda qkv, start: rope.split_qkv(qkv, *heads, start, packing="grouped")
 
 
-def unfused_rotation(config: Config) -> Rotate:
+def unfused_split(config: Config) -> SplitQkv:
     """The same from Paddle's own ops, to compare with."""
     exponents = paddle.arange(0, config.head_dim, 2, dtype="float64") / config.head_dim
 
-    def rotate(q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        angles = positions.astype("float64")[:, None, None] * config.rope_theta**-exponents
+    def split(qkv: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+        batch, seq, _ = qkv.shape
+        groups = qkv.reshape([batch, seq, config.num_key_value_heads, -1, config.head_dim])
+        q, k, v = (x.flatten(2, 3) for x in paddle.split(groups, [-1, 1, 1], axis=3))
+        positions = paddle.arange(start, start + seq, dtype="float64")
+        angles = positions[:, None, None] * config.rope_theta**-exponents
         cos, sin = angles.cos().astype(q.dtype), angles.sin().astype(q.dtype)
         q, k = (
             paddle.concat([a * cos - b * sin, b * cos + a * sin], axis=-1)
             for a, b in (q.chunk(2, axis=-1), k.chunk(2, axis=-1))
         )
-        return q, k
+        return q, k, v
 
-    return rotate
+    return split
 
 
 @dataclasses.dataclass
@@ -101,24 +97,19 @@ class RmsNorm(nn.Layer):
 
 
 class Attention(nn.Layer):
-    def __init__(self, config: Config, rotate: Rotate) -> None:
+    def __init__(self, config: Config, split: SplitQkv) -> None:
         super().__init__()
-        self.config, self.rotate = config, rotate
+        self.config, self.split = config, split
         kv_size = config.num_key_value_heads * config.head_dim
-        self.q_proj = linear(config.hidden_size, config.hidden_size)
-        self.k_proj = linear(config.hidden_size, kv_size)
-        self.v_proj = linear(config.hidden_size, kv_size)
+        # Each kv head's columns lie together: its q heads, its k, its v.
+        self.qkv_proj = linear(config.hidden_size, config.hidden_size + 2 * kv_size)
         self.o_proj = linear(config.hidden_size, config.hidden_size)
 
-    def forward(self, x: Tensor, positions: Tensor, mask: Tensor, cache: KvCache) -> Tensor:
+    def forward(self, x: Tensor, start: int, mask: Tensor, cache: KvCache) -> Tensor:
         batch, seq, hidden = x.shape
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         head_dim = self.config.head_dim
-        q = self.q_proj(x).reshape([batch, seq, heads, head_dim])
-        k = self.k_proj(x).reshape([batch, seq, kv_heads, head_dim])
-        v = self.v_proj(x).reshape([batch, seq, kv_heads, head_dim])
-
-        q, k = self.rotate(q, k, positions)
+        q, k, v = self.split(self.qkv_proj(x), start)
         k, v = cache.extend(whole_sequence(k), whole_sequence(v))
 
         # [batch, kv head, query head of its group, seq, head_dim]
@@ -143,25 +134,25 @@ class Mlp(nn.Layer):
 
 
 class Block(nn.Layer):
-    def __init__(self, config: Config, rotate: Rotate) -> None:
+    def __init__(self, config: Config, split: SplitQkv) -> None:
         super().__init__()
         self.input_layernorm = RmsNorm(config)
-        self.self_attn = Attention(config, rotate)
+        self.self_attn = Attention(config, split)
         self.post_attention_layernorm = RmsNorm(config)
         self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor, positions: Tensor, mask: Tensor, cache: KvCache) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), positions, mask, cache)
+    def forward(self, x: Tensor, start: int, mask: Tensor, cache: KvCache) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), start, mask, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Llama(nn.Layer):
     """The output projection is tied to the embedding."""
 
-    def __init__(self, config: Config, rotate: Rotate) -> None:
+    def __init__(self, config: Config, split: SplitQkv) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
-        self.layers = nn.LayerList(Block(config, rotate) for _ in range(config.num_hidden_layers))
+        self.layers = nn.LayerList(Block(config, split) for _ in range(config.num_hidden_layers))
         self.norm = RmsNorm(config)
 
     def new_caches(self) -> list[KvCache]:
@@ -172,9 +163,8 @@ class Llama(nn.Layer):
         caches = caches or self.new_caches()
         start = 0 if caches[0].k is None else caches[0].k.shape[1]
         end = start + tokens.shape[1]
-        positions = paddle.arange(start, end)
         mask = paddle.full([end - start, end], -1e9).triu(start + 1)
         x = self.embed_tokens(tokens)
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(x, positions, mask, cache)
+            x = layer(x, start, mask, cache)
         return paddle.matmul(self.norm(x), self.embed_tokens.weight, transpose_y=True)

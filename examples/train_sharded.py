@@ -30,7 +30,7 @@ def batches(steps: int) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def shard_heads(name: str, layer: paddle.nn.Layer, mesh: dist.ProcessMesh) -> None:
-    dim = {"q_proj": 1, "k_proj": 1, "v_proj": 1, "o_proj": 0}.get(name.rpartition(".")[2])
+    dim = {"qkv_proj": 1, "o_proj": 0}.get(name.rpartition(".")[2])
     if dim is not None and mesh.ndim == 2:
         layer.weight = dist.shard_tensor(layer.weight, mesh, [dist.Replicate(), dist.Shard(dim)])
 
@@ -38,16 +38,16 @@ def shard_heads(name: str, layer: paddle.nn.Layer, mesh: dist.ProcessMesh) -> No
 def train(steps: int, mesh: dist.ProcessMesh | None) -> tuple[list[float], set[str]]:
     """The loss at each step, and how the rotated q and k were placed."""
     config = llama.Config()
-    fused = llama.fused_rotation(config)
+    fused = llama.fused_split(config)
     placements: set[str] = set()
 
-    def rotate(q: Tensor, k: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-        q, k = fused(q, k, positions)
+    def split(qkv: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = fused(qkv, start)
         placements.update(str(x.placements) for x in (q, k))
-        return q, k
+        return q, k, v
 
     paddle.seed(0)
-    model = llama.Llama(config, rotate)
+    model = llama.Llama(config, split)
     if mesh is not None:
         dist.shard_layer(model, mesh, shard_heads)
     optimizer = paddle.optimizer.AdamW(3e-3, parameters=model.parameters())

@@ -4,6 +4,20 @@
 
 namespace fused_rope::spmd {
 
+Tensors TensorsOf(const Arguments& arguments) {
+  Tensors tensors;
+  for (const auto& argument : arguments) tensors.push_back(paddle::get<DistMetaTensor>(argument));
+  return tensors;
+}
+
+Shapes ShapesOf(const Tensors& tensors) {
+  Shapes shapes;
+  for (const DistMetaTensor& tensor : tensors) {
+    shapes.push_back(tensor.initialized() ? UnlessPlaceholder(tensor.dims()) : std::nullopt);
+  }
+  return shapes;
+}
+
 Sharding ShardingOf(const DistMetaTensor& tensor, int dim) {
   const TensorDistAttr& attr = tensor.dist_attr();
   Sharding sharding;
@@ -35,6 +49,13 @@ TensorDistAttr MakeDistAttr(const DistMetaTensor& lead, const DistMetaTensor& te
   }
   attr.set_dims_mapping(mapping);
   return attr;
+}
+
+SpmdInfo Replicated(const Tensors& inputs, const Tensors& outputs) {
+  SpmdInfo info;
+  for (const auto& input : inputs) info.first.push_back(MakeDistAttr(inputs[0], input, {}));
+  for (const auto& output : outputs) info.second.push_back(MakeDistAttr(inputs[0], output, {}));
+  return info;
 }
 
 }  // namespace fused_rope::spmd

@@ -6,12 +6,19 @@
 #include <set>
 #include <vector>
 
-#include "paddle/phi/core/distributed/auto_parallel/dist_meta_tensor.h"
+#include "custom_ops/shape.h"
+#include "paddle/phi/api/ext/spmd_infer.h"
 
 namespace fused_rope::spmd {
 
 using phi::distributed::DistMetaTensor;
+using phi::distributed::SpmdInfo;
 using phi::distributed::TensorDistAttr;
+using Arguments = std::vector<paddle::CustomSpmdInferTensorArg>;
+using Tensors = std::vector<DistMetaTensor>;
+
+Tensors TensorsOf(const Arguments& arguments);
+Shapes ShapesOf(const Tensors& tensors);
 
 struct MeshAxis {
   int64_t index;
@@ -36,5 +43,9 @@ class AxisPool {
 // On the mesh of `lead`: sharded as `dims` says, replicated elsewhere, and never partial.
 TensorDistAttr MakeDistAttr(const DistMetaTensor& lead, const DistMetaTensor& tensor,
                             const std::map<int, Sharding>& dims);
+
+// For bad arguments. A rule must not throw, since Paddle would abort if it is building a static
+// program, so they go on whole to the kernel, which makes the same checks and raises.
+SpmdInfo Replicated(const Tensors& inputs, const Tensors& outputs);
 
 }  // namespace fused_rope::spmd

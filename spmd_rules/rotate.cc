@@ -9,8 +9,6 @@ namespace fused_rope::spmd {
 namespace {
 
 using phi::distributed::InferSpmdContext;
-using phi::distributed::SpmdInfo;
-using Tensors = std::vector<DistMetaTensor>;
 
 enum class Pass { kForward, kBackward };
 
@@ -38,11 +36,7 @@ TokenDims TokenDimsOf(const RotationShapes& shapes, const Rotation& rotation, in
 }
 
 RotationShapes CheckedShapes(const Tensors& inputs, const Rotation& rotation) {
-  std::vector<std::optional<Shape>> given;
-  for (const DistMetaTensor& input : inputs) {
-    given.push_back(input.initialized() ? UnlessPlaceholder(input.dims()) : std::nullopt);
-  }
-  RotationShapes shapes(given);
+  RotationShapes shapes(ShapesOf(inputs));
   shapes.Check(rotation);
   return shapes;
 }
@@ -87,21 +81,13 @@ SpmdInfo Infer(const Tensors& inputs, const Rotation& rotation, Pass pass) {
   return info;
 }
 
-// Must not throw, since Paddle would abort if it is building a static program. Bad arguments go on
-// whole to the kernel, which makes the same checks and raises.
-SpmdInfo InferForOp(const std::vector<paddle::CustomSpmdInferTensorArg>& arguments,
-                    const std::vector<paddle::any>& attributes, Pass pass) {
-  Tensors inputs;
-  for (const auto& argument : arguments) inputs.push_back(paddle::get<DistMetaTensor>(argument));
+SpmdInfo InferForOp(const Arguments& arguments, const std::vector<paddle::any>& attributes,
+                    Pass pass) {
+  const Tensors inputs = TensorsOf(arguments);
   try {
     return Infer(inputs, Rotation::Parse(attributes), pass);
   } catch (const ValueError&) {
-    SpmdInfo replicated;
-    for (const DistMetaTensor& input : inputs) {
-      replicated.first.push_back(MakeDistAttr(inputs[0], input, {}));
-    }
-    replicated.second.assign(replicated.first.begin(), replicated.first.end() - kAngleInputs);
-    return replicated;
+    return Replicated(inputs, {inputs.begin(), inputs.end() - kAngleInputs});
   }
 }
 
@@ -130,13 +116,11 @@ void RegisterByName(const std::string& op) {
 
 }  // namespace
 
-SpmdInfo RotateRule(const std::vector<paddle::CustomSpmdInferTensorArg>& inputs,
-                    const std::vector<paddle::any>& attributes) {
+SpmdInfo RotateRule(const Arguments& inputs, const std::vector<paddle::any>& attributes) {
   return InferForOp(inputs, attributes, Pass::kForward);
 }
 
-SpmdInfo RotateGradRule(const std::vector<paddle::CustomSpmdInferTensorArg>& inputs,
-                        const std::vector<paddle::any>& attributes) {
+SpmdInfo RotateGradRule(const Arguments& inputs, const std::vector<paddle::any>& attributes) {
   return InferForOp(inputs, attributes, Pass::kBackward);
 }
 

@@ -7,18 +7,15 @@
 #include <string>
 #include <vector>
 
-#include "paddle/phi/api/ext/spmd_infer.h"
+#include "spmd_rules/mapping.h"
 
 namespace fused_rope::spmd {
 
-phi::distributed::SpmdInfo RotateRule(const std::vector<paddle::CustomSpmdInferTensorArg>& inputs,
-                                      const std::vector<paddle::any>& attributes);
+SpmdInfo RotateRule(const Arguments& inputs, const std::vector<paddle::any>& attributes);
 
 // Like RotateRule, except that saved ids and tables which are sharded already take precedence over
 // the gradient. A replicated gradient is then sliced, instead of they being gathered.
-phi::distributed::SpmdInfo RotateGradRule(
-    const std::vector<paddle::CustomSpmdInferTensorArg>& inputs,
-    const std::vector<paddle::any>& attributes);
+SpmdInfo RotateGradRule(const Arguments& inputs, const std::vector<paddle::any>& attributes);
 
 // Makes the rules of `op`, with its reverse, and of `op`_grad known to get_phi_spmd_rule. They take
 // the op's inputs, then for the reverse its outputs, then the layout.

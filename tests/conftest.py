@@ -1,8 +1,11 @@
 import zlib
 
+import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+
+from fused_rope_paddle import _norm_ops
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 
@@ -27,3 +30,11 @@ def device(request):
 @pytest.fixture
 def rng(request):
     return np.random.default_rng(zlib.crc32(request.node.name.encode()))
+
+
+@pytest.fixture
+def float8_values(monkeypatch):
+    """Reads a float8 output. A Paddle without that dtype is made to give its bits as uint8."""
+    if _norm_ops._float8_attribute is None:
+        monkeypatch.setattr(_norm_ops, "_float8_attribute", "float8_bits")
+    return lambda x: x.numpy().view(ml_dtypes.float8_e4m3fn).astype(np.float64)

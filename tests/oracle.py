@@ -48,3 +48,32 @@ class Rotation:
         out, g = g.copy(), g[self.window]
         out[self.window] = g * self.cos - turn(g * self.sin, self.pairing)
         return out
+
+
+class RmsNorm:
+    """Along the last dimension. With a weight of None it does nothing."""
+
+    def __init__(self, weight, eps):
+        self.weight, self.eps = weight, eps
+
+    def _rms(self, x):
+        return np.sqrt((x * x).mean(axis=-1, keepdims=True) + self.eps)
+
+    def forward(self, x):
+        return x if self.weight is None else x / self._rms(x) * self.weight
+
+    def backward(self, x, g):
+        """The gradients of x and of the weight."""
+        if self.weight is None:
+            return g, None
+        n, weighted = x / self._rms(x), g * self.weight
+        of_x = (weighted - n * (weighted * n).mean(axis=-1, keepdims=True)) / self._rms(x)
+        return of_x, (g * n).reshape(-1, x.shape[-1]).sum(axis=0)
+
+
+def pack(q, k, v, packing):
+    groups = k.shape[2] if packing == "grouped" else 1
+    parts = [x.reshape(*x.shape[:2], groups, x.shape[2] // groups * x.shape[3]) for x in (q, k, v)]
+    return np.concatenate(parts, axis=-1).reshape(
+        *q.shape[:2], sum(x.shape[2] for x in (q, k, v)) * q.shape[3]
+    )

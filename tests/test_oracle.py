@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tests.helpers import PAIRINGS
-from tests.oracle import Rotation
+from tests.oracle import RmsNorm, Rotation
 
 
 @pytest.mark.parametrize(
@@ -25,3 +25,14 @@ def test_backward_is_the_adjoint_for_arbitrary_tables(rng, pairing):
     x, g = rng.standard_normal((2, 2, 5, 3, 12))
     rotation = Rotation(*rng.standard_normal((2, 5, 8)), pairing, start=2)
     assert np.vdot(rotation.forward(x), g) == pytest.approx(np.vdot(x, rotation.backward(g)))
+
+
+def test_the_norms_backward_matches_finite_differences(rng):
+    (x, g, dx), (weight, dw) = rng.standard_normal((3, 4, 6)), rng.standard_normal((2, 6))
+
+    def loss(step):
+        return np.vdot(RmsNorm(weight + step * dw, 0.1).forward(x + step * dx), g)
+
+    of_x, of_weight = RmsNorm(weight, 0.1).backward(x, g)
+    slope = (loss(1e-6) - loss(-1e-6)) / 2e-6
+    assert slope == pytest.approx(np.vdot(of_x, dx) + np.vdot(of_weight, dw))

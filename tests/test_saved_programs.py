@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from tests.helpers import assert_close, needs_paddle_3, sample, tensor
-from tests.oracle import Rotation
+from tests.oracle import RmsNorm, Rotation
 
 pytestmark = needs_paddle_3
 SAVED = Path(__file__).with_name("saved")
@@ -24,3 +24,14 @@ def test_rotation_0_1(rng):
         assert_close(out, Rotation(cos[:5], sin[:5], "adjacent").forward(x))
     expected = Rotation.by_base(np.array([0, 1, 0, 1, 2]) / 2, 4, "half", 500.5, start=4)
     assert_close(packed, expected.forward(x)[0])
+
+
+def test_norm_0_1(rng):
+    """split_qkv of one head each with q's weight, then rms_norm_rope on v with the same weight."""
+    x, (cos, sin, weight) = sample(rng, (1, 5, 3, 8)), sample(rng, (3, 8))
+    program = paddle.jit.load(str(SAVED / "norm-0.1"))
+    q, k, v = program(tensor(x.reshape(1, 5, 24)), tensor(cos), tensor(sin), tensor(weight))
+    norm, rotation = RmsNorm(weight, 1e-6), Rotation.by_base(np.arange(5), 8, "half")
+    assert_close(q, rotation.forward(norm.forward(x[:, :, :1])))
+    assert_close(k, rotation.forward(x[:, :, 1:2]))
+    assert_close(v, Rotation(cos, sin, "adjacent").forward(norm.forward(x[:, :, 2:])))

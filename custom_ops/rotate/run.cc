@@ -1,97 +1,24 @@
 #include "custom_ops/rotate/run.h"
 
 #include <algorithm>
-#include <cmath>
 
 #include "custom_ops/device.h"
 #include "custom_ops/errors.h"
+#include "custom_ops/rotate/angles.h"
 
 namespace fused_rope {
 namespace {
 
-using phi::DataType;
-using AngleTensors = std::array<const Tensor*, kAngleInputs>;
-
 size_t OperandCount(const std::vector<Tensor>& inputs) { return inputs.size() - kAngleInputs; }
-
-void CheckAngleDTypes(const AngleTensors& inputs, DataType data) {
-  const auto [cos, sin, radians, frequencies, ids] = inputs;
-  const DataType real = data == DataType::FLOAT64 ? data : DataType::FLOAT32;
-  if (cos) {
-    Require<TypeError>(cos->dtype() == data || cos->dtype() == real, "cos must have q's dtype, ",
-                       data, data == real ? "" : ", or float32", ", got ", cos->dtype());
-    Require<TypeError>(sin->dtype() == cos->dtype(), "sin must have the dtype of cos, ",
-                       cos->dtype(), ", got ", sin->dtype());
-  }
-  if (radians) {
-    Require<TypeError>(radians->dtype() == real, "radians must be ", real, ", got ",
-                       radians->dtype());
-  }
-  if (frequencies) {
-    Require<TypeError>(frequencies->dtype() == DataType::FLOAT64,
-                       "frequencies must be float64, got ", frequencies->dtype());
-  }
-  if (ids) {
-    Require<TypeError>(ids->dtype() == DataType::INT32 || ids->dtype() == DataType::INT64,
-                       "position_ids must be int32 or int64, got ", ids->dtype());
-  }
-}
 
 Strides StridesOf(const Tensor& tensor, const Layout& layout) {
   return {layout.batch < 0 ? 0 : StrideOf(tensor, layout.batch), StrideOf(tensor, layout.seq),
           StrideOf(tensor, layout.heads), StrideOf(tensor, layout.rank - 1)};
 }
 
-Table TableOf(const Tensor* tensor) {
-  if (!tensor) return {};
-  const Shape shape{tensor->dims()};
-  return {DataOf(*tensor), shape.rank() == 4 ? StrideOf(*tensor, 0) : 0,
-          StrideOf(*tensor, RowDim(shape)), StrideOf(*tensor, shape.rank() - 1)};
-}
-
-Positions PositionsOf(const Tensor* ids, int axes, int64_t offset) {
-  if (!ids) return {nullptr, false, axes, 0, 0, 0, offset};
-  const int rank = ids->dims().size();
-  const auto stride = [&](int from_end) {
-    return from_end > rank ? 0 : StrideOf(*ids, rank - from_end);
-  };
-  return {DataOf(*ids), ids->dtype() == DataType::INT64, axes, stride(3), stride(2), stride(1),
-          offset};
-}
-
-Angles AnglesOf(const AngleTensors& inputs, const Rotation& rotation, DataType data, int width) {
-  const auto [cos, sin, radians, frequencies, ids] = inputs;
-  Angles angles{};
-  angles.positions = PositionsOf(ids, frequencies ? frequencies->dims()[0] : 1, rotation.offset);
-  angles.amplitude = rotation.amplitude;
-  if (const Tensor* table = cos ? cos : radians) {
-    angles.source = cos ? AngleSource::kCosSin : AngleSource::kRadians;
-    angles.cos = TableOf(cos);
-    angles.sin = TableOf(sin);
-    angles.radians = TableOf(radians);
-    angles.table_rows = table->dims()[RowDim({table->dims()})];
-    angles.tables_are_wide = table->dtype() != data;
-  } else if (frequencies) {
-    const int64_t axis_stride = StrideOf(*frequencies, 0), pair_stride = StrideOf(*frequencies, 1);
-    Require((angles.positions.axes == 1 || axis_stride == width / 2) &&
-                (width <= 2 || pair_stride == 1),
-            "frequencies must be contiguous, got strides [", frequencies->strides(), "]");
-    angles.source = AngleSource::kFrequencies;
-    angles.frequencies = static_cast<const double*>(DataOf(*frequencies));
-  } else {
-    angles.source = AngleSource::kBase;
-    angles.log2_ratio = -2 * std::log2(rotation.base) / width;
-  }
-  return angles;
-}
-
 // Everything but where the results go.
 RotateParams CheckedParams(const std::vector<Tensor>& inputs, const Rotation& rotation) {
-  std::vector<std::optional<Shape>> shapes(inputs.size());
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    if (IfPresent(inputs[i])) shapes[i] = Shape{inputs[i].dims()};
-  }
-  const int width = RotationShapes(shapes).Check(rotation);
+  const int width = RotationShapes(ShapesOf(inputs)).Check(rotation);
 
   const Tensor& q = inputs[0];
   const Layout& layout = rotation.layout;
@@ -106,17 +33,11 @@ RotateParams CheckedParams(const std::vector<Tensor>& inputs, const Rotation& ro
     params.operands[i].in_strides = StridesOf(x, layout);
     params.operands[i].heads = x.numel() == 0 ? 0 : x.dims()[layout.heads];
   }
-  AngleTensors angles;
-  for (int i = 0; i < kAngleInputs; ++i) {
-    angles[i] = IfPresent(inputs[OperandCount(inputs) + i]);
-    if (angles[i]) RequireOnDeviceOf(q, "q", *angles[i], kAngleInputNames[i]);
-  }
-  CheckAngleDTypes(angles, q.dtype());
 
   params.batch = layout.BatchOf({q.dims()});
   params.seq = q.dims()[layout.seq];
   params.head_dim = q.dims()[layout.rank - 1];
-  params.angles = AnglesOf(angles, rotation, q.dtype(), width);
+  params.angles = CheckedAngles(q, "q", &inputs[OperandCount(inputs)], rotation, width);
   params.pairing = rotation.pairing;
   params.rotary_start = rotation.rotary_start;
   params.rotary_dim = width;

@@ -39,9 +39,7 @@ void CheckSource(const RotationShapes& shapes) {
   const int sources = cos.has_value() + radians.has_value() + frequencies.has_value();
   Require(sources <= 1, "at most one of cos, radians and frequencies may be given, got ", sources);
   if (cos) {
-    bool same = cos->rank() == sin->rank();
-    for (int dim = 0; same && dim < cos->rank(); ++dim) same = MayEqual((*cos)[dim], (*sin)[dim]);
-    Require(same, "sin must have the shape of cos, ", *cos, ", got ", *sin);
+    Require(MayEqual(*cos, *sin), "sin must have the shape of cos, ", *cos, ", got ", *sin);
   }
   if (frequencies) {
     Require(frequencies->rank() == 2 && (*frequencies)[0] != 0,
@@ -138,7 +136,7 @@ Rotation Rotation::Parse(const std::vector<paddle::any>& attributes) {
                any_cast<bool>(attributes.at(7)));
 }
 
-RotationShapes::RotationShapes(const std::vector<std::optional<Shape>>& inputs) {
+RotationShapes::RotationShapes(const Shapes& inputs) {
   Require(inputs.size() > kAngleInputs && inputs.size() <= kAngleInputs + kMaxOperands,
           "expected one to three operands and the five angle inputs, got ", inputs.size(),
           " in all");

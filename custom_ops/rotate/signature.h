@@ -77,7 +77,7 @@ struct RotationShapes {
   std::array<std::optional<Shape>, kAngleInputs> angles;
 
   // `inputs` holds the operands and then the angle inputs.
-  explicit RotationShapes(const std::vector<std::optional<Shape>>& inputs);
+  explicit RotationShapes(const Shapes& inputs);
 
   const std::optional<Shape>& table() const {
     return angles[kCos] ? angles[kCos] : angles[kRadians];
@@ -87,6 +87,6 @@ struct RotationShapes {
   int64_t Check(const Rotation& rotation) const;
 };
 
-inline int RowDim(const Shape& table) { return table.rank() == 2 ? 0 : 1; }
+inline int RowDim(const Shape& table) { return table.rank() <= 2 ? 0 : 1; }
 
 }  // namespace fused_rope

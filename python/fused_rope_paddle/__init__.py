@@ -3,6 +3,7 @@
 from . import apex
 from .functional import fused_rotary_position_embedding
 from .layer import RotaryEmbedding
+from .norm import rms_norm_rope
 from .patching import patch
 from .positions import packed_positions, zigzag_positions
 
@@ -12,5 +13,6 @@ __all__ = [
     "fused_rotary_position_embedding",
     "packed_positions",
     "patch",
+    "rms_norm_rope",
     "zigzag_positions",
 ]

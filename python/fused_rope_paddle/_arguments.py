@@ -10,6 +10,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 import paddle
 
+_MAX_INTEGER = 2**31 - 1
 _TENSORS = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 
@@ -28,12 +29,17 @@ def require_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def require_positive(name: str, value: object) -> float:
+def require_number(name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"{name} must be positive and finite, got {value}")
     return float(value)
+
+
+def require_positive(name: str, value: object) -> float:
+    number = require_number(name, value)
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}")
+    return number
 
 
 def require_integer(name: str, value: object, least: int) -> int:
@@ -41,6 +47,8 @@ def require_integer(name: str, value: object, least: int) -> int:
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    if value > _MAX_INTEGER:
+        raise ValueError(f"{name} must be at most {_MAX_INTEGER}, got {value}")
     return int(value)
 
 

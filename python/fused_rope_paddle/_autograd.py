@@ -23,7 +23,8 @@ def wants_gradient(tensors: Sequence[Tensor]) -> bool:
 
 def disguised(x: Tensor | None) -> Tensor | None:
     """Only for a tensor that goes straight to an op which does not save it."""
-    return x if x is None or x.is_contiguous() else native.disguise(x)
+    # An unused output's gradient is None or, in Paddle 2.6, a tensor that crashes if asked more.
+    return x if x is None or not x._is_initialized() or x.is_contiguous() else native.disguise(x)
 
 
 def taking_strided_gradients(output: Tensor) -> Tensor:

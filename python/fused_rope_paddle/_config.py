@@ -108,7 +108,9 @@ def _rope_settings(config: Settings, family: Family, layer_type: str | None) -> 
     """`rope_parameters` or `rope_scaling`, for one kind of layer."""
     rope: Settings = {}
     if "rope_scaling_type" in config:  # PaddleNLP's keys. Its NTK types are not transformers'.
-        rope["rope_type"] = require_choice("rope_scaling_type", config["rope_scaling_type"], ["linear"])
+        rope["rope_type"] = require_choice(
+            "rope_scaling_type", config["rope_scaling_type"], ["linear"]
+        )
         rope["factor"] = _required(config, "rope_scaling_factor")
     for key in ("rope_parameters", "rope_scaling"):
         if not isinstance(config.get(key, {}), Mapping):

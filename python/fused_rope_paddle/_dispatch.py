@@ -19,10 +19,9 @@ def rotate(
     """The operands and angle inputs must be tensors; all else about them is checked here."""
     if not paddle.in_dynamic_mode():
         return rotate_static(operands, angles, attributes)
-    for x in operands + angles:
-        if x is not None and x.is_dist():
-            angles = prepare_angles(operands, angles, attributes)
-            return run_distributed(lambda *inputs: run_op(inputs, angles, attributes), operands)
+    if any(x is not None and x.is_dist() for x in operands + angles):
+        prepared = prepare_angles(operands, angles, attributes)
+        return run_distributed(lambda *inputs: run_op(inputs, prepared, attributes), operands)
     if not wants_gradient(operands):  # Paddle's dispatch costs several decode steps of GPU time.
         return native.rotate(operands, angles, attributes)
     outputs = run_op(tuple(map(disguised, operands)), Angles(*map(constant, angles)), attributes)

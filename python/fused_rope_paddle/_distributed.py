@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle import Tensor
 from paddle.autograd import PyLayer
 
@@ -17,7 +19,7 @@ from ._library import HAS_SHARDING_RULES
 from ._registered import check_shapes
 from ._signature import Angles, Attributes, seq_dim
 
-_ONE_AT_A_TIME = "on distributed tensors, {} needs a call with one output: rotate q and k apart"
+_ONE_AT_A_TIME = "on distributed tensors, {} needs a call with one output"
 
 
 def require_sharding_rules() -> None:
@@ -28,10 +30,10 @@ def require_sharding_rules() -> None:
         )
 
 
-def with_placeholders(angles: Angles) -> Angles:
+def with_placeholders(inputs: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
     """None beside a distributed tensor crashes Paddle. custom_ops/shape.h takes this for None."""
     placeholder = paddle.empty([0] * 5)
-    return Angles(*(placeholder if x is None else x for x in angles))
+    return tuple(placeholder if x is None else x for x in inputs)
 
 
 def prepare_angles(operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes) -> Angles:
@@ -40,8 +42,8 @@ def prepare_angles(operands: tuple[Tensor, ...], angles: Angles, attributes: Att
     check_shapes(operands, angles, attributes)  # Before anything is resharded.
     seq = operands[0].shape[seq_dim(attributes.layout)]
     if not _has_entry_per_token(angles, seq):
-        angles = angles._replace(position_ids=_arange(seq, paddle.get_device()))
-    return with_placeholders(Angles(*(x if x is None else x.detach() for x in angles)))
+        angles = angles._replace(position_ids=global_positions(seq))
+    return Angles(*with_placeholders(x if x is None else x.detach() for x in angles))
 
 
 def run_distributed(
@@ -55,8 +57,19 @@ def run_distributed(
         return outputs
     outputs = _ZerosIfUnused.apply(*outputs)
     _refuse_second_backward(outputs[0])
-    # One more step that moves nothing: a PyLayer would drop what the caller's hooks return.
-    return tuple(paddle.distributed.reshard(x, x.process_mesh, x.placements) for x in outputs)
+    return tuple(map(_one_step_on, outputs))  # A PyLayer would drop what the caller's hooks return.
+
+
+def _one_step_on(x: Tensor) -> Tensor:
+    """The same memory, further along the graph. Other ops would gather uneven shards."""
+    placements = []
+    for placement in x.placements:
+        # Where two axes shard one dimension, Paddle shows the details only as text.
+        found = re.fullmatch(r"Shard\(dim=(\d+), shard_order=(\d+)\)", str(placement))
+        placements.append(
+            dist.Shard(int(found[1]), shard_order=int(found[2])) if found else placement
+        )
+    return dist.reshard(x, x.process_mesh, placements)
 
 
 def _has_entry_per_token(angles: Angles, seq: int) -> bool:
@@ -67,9 +80,16 @@ def _has_entry_per_token(angles: Angles, seq: int) -> bool:
     return bool(table.shape[0 if table.ndim == 2 else 1] == seq)
 
 
+def global_positions(seq: int | Tensor) -> Tensor:
+    """As ids, for the rule to slice like the sequence."""
+    if paddle.in_dynamic_mode():
+        return _arange(seq, paddle.get_device())
+    return paddle.arange(seq, dtype="int64")
+
+
 @functools.lru_cache(maxsize=8)
 def _arange(length: int, device: str) -> Tensor:
-    """`device` is the current one. A copy, which a CUDA graph refuses and so cannot leave undone."""
+    """`device` is the current one. Under a CUDA graph, paddle.arange would cache it unwritten."""
     return paddle.to_tensor(np.arange(length, dtype=np.int64))
 
 

@@ -46,5 +46,8 @@ def run_op(
 
 def check_shapes(operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes) -> None:
     """Raises what the op would raise when it ran."""
-    shapes = [None if x is None else list(x.shape) for x in (*operands, *angles)]
-    native.check_rotation_shapes(shapes, attributes)
+    native.check_rotation_shapes(shapes_of(operands + angles), attributes)
+
+
+def shapes_of(tensors: tuple[Tensor | None, ...]) -> list[list[int] | None]:
+    return [None if x is None else list(x.shape) for x in tensors]

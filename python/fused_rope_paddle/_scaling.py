@@ -80,7 +80,9 @@ def _proportional(keys: _Keys, base: float, pairs: int) -> Spectrum:
 
 def _dynamic(keys: _Keys, base: float, pairs: int) -> Spectrum:
     if "alpha" in keys.given:  # Hunyuan's, which raises the base once and for all.
-        return Spectrum(geometric(base * keys.number("alpha") ** (pairs / max(pairs - 1, 1)), pairs))
+        return Spectrum(
+            geometric(base * keys.number("alpha") ** (pairs / max(pairs - 1, 1)), pairs)
+        )
     only_original = ORIGINAL_LENGTH in keys.given and MAX_LENGTH not in keys.given
     limit = keys.number(ORIGINAL_LENGTH if only_original else MAX_LENGTH)
     return Spectrum(geometric(base, pairs), limit=limit, growth=keys.number("factor") / limit)

@@ -39,4 +39,4 @@ class Attributes(NamedTuple):
 
 
 def seq_dim(layout: str) -> int:
-    return 0 if layout == "thd" else layout.index("s")
+    return layout.replace("t", "s").index("s")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ._distributed import require_sharding_rules, with_placeholders
+from ._distributed import global_positions, require_sharding_rules, with_placeholders
 from ._registered import check_shapes, run_op
 from ._signature import Angles, Attributes, seq_dim
 from ._to_static import refuse_shards_under_jit
@@ -22,8 +22,8 @@ def rotate_static(
         # Even beside tables: the op checks the length of ids, so a misplaced shard cannot pass.
         if angles.position_ids is None:
             seq = extent(operands[0], seq_dim(attributes.layout))
-            angles = angles._replace(position_ids=paddle.arange(seq, dtype="int64"))
-        angles = with_placeholders(angles)
+            angles = angles._replace(position_ids=global_positions(seq))
+        angles = Angles(*with_placeholders(angles))
     return run_op(operands, angles, attributes)
 
 

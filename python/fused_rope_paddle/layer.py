@@ -19,11 +19,13 @@ from ._arguments import (
 )
 from ._config import arguments_from_config
 from ._dispatch import rotate
+from ._distributed import global_positions
 from ._frequencies import Frequencies
 from ._in_place import rotate_in_place
+from ._norm_ops import SPLIT_QKV, common_attributes, run_norm_op
 from ._scaling import Floats, make_spectrum, scheme_of
 from ._signature import LAYOUTS, PAIRINGS, Angles, Attributes, float_bits, seq_dim
-from ._static import extent
+from ._static import extent, is_distributed
 from ._to_static import unified
 
 _NAMES = {"position_ids": "positions", "offset": "positions"}
@@ -126,6 +128,68 @@ class RotaryEmbedding(paddle.nn.Layer):
             raise
         return q, k
 
+    @unified
+    def split_qkv(
+        self,
+        qkv: Tensor,
+        num_heads: int,
+        num_kv_heads: int,
+        positions: int | Tensor | None = None,
+        *,
+        q_weight: Tensor | None = None,
+        k_weight: Tensor | None = None,
+        eps: float = 1e-6,
+        packing: str = "concat",
+        out_dtype: str | paddle.dtype | None = None,
+        scale: float = 1.0,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Splits the packed projection, normalises and rotates q and k, all in one pass.
+
+        Args:
+            qkv: The layout's batch and sequence, then (num_heads + 2 * num_kv_heads) * head_dim.
+            num_heads: Of q, on all ranks together.
+            num_kv_heads: Of k, and of v.
+            positions: As for calling the layer.
+            q_weight: [head_dim]. If given, each head of q is RMS-normalised and multiplied by it.
+            k_weight: Likewise for k.
+            eps: Is added to the mean square.
+            packing: "concat" has all of q, then k, then v. "grouped" has each kv head's q heads,
+                then its k and its v, and may be sharded along its last dimension.
+            out_dtype: qkv's dtype, or for inference float8_e4m3fn, which saturates at 448.
+            scale: Multiplies q, k and v before they are rounded.
+
+        Returns:
+            Contiguous q, k and v in the layer's layout.
+        """
+        weights = {name: x for name, x in (("q", q_weight), ("k", k_weight)) if x is not None}
+        require_tensor("qkv", qkv)
+        for name, weight in weights.items():
+            require_tensor(f"{name}_weight", weight)
+        if qkv.ndim != len(self.layout) - 1:
+            rank = len(self.layout) - 1
+            raise ValueError(f"qkv must have {rank} dimensions, got shape {list(qkv.shape)}")
+        seq = seq_dim(self.layout.replace("h", ""))
+        angles, rotation = self._rotation(qkv, seq, positions, self.rotary_start)
+        ids = angles.position_ids
+        if ids is None and is_distributed(qkv):
+            ids = global_positions(extent(qkv, seq))
+        attributes = common_attributes(qkv, eps, scale, out_dtype) | {
+            "packing": require_choice("packing", packing, ("concat", "grouped")),
+            "normalised": "".join(weights),
+            "num_heads": require_integer("num_heads", num_heads, 1),
+            "num_kv_heads": require_integer("num_kv_heads", num_kv_heads, 1),
+            "head_dim": self.head_dim,
+            **rotation._asdict(),
+        }
+        del attributes["transposed"]
+        try:
+            variables = (qkv, *weights.values())
+            q, k, v = run_norm_op(SPLIT_QKV, variables, (angles.frequencies, ids), attributes)
+        except (TypeError, ValueError) as error:
+            rename_arguments(error, _NAMES)
+            raise
+        return q, k, v
+
     def extra_repr(self) -> str:
         names = ("head_dim", "base", "pairing", "rotary_dim", "rotary_start", "layout")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
@@ -143,34 +207,26 @@ class RotaryEmbedding(paddle.nn.Layer):
                 f"q must be laid out as {layout} with a fixed head_dim of {self.head_dim}, "
                 f"got shape {list(shape)}"
             )
-        ids, offset = _ids_and_offset(positions, q, layout)
-        if (
-            self.axes
-            and layout == "thd"
-            and ids is not None
-            and ids.ndim == 2
-            and ids.shape[0] != 1
-        ):
-            ids = ids.unsqueeze(1)  # Packed tokens have no batch, so this is [axes, tokens].
-        frequencies, base = self._source.select(q, self._length(q, ids, offset))
-        attributes = Attributes(
-            layout,
-            self.pairing,
-            0 if shape[-1] == self.rotary_dim else self.rotary_start,
-            self.rotary_dim,
-            offset,
-            float_bits(base),
-            float_bits(self._source.spectrum.amplitude),
-        )
-        return (q,) if k is None else (q, k), Angles(None, None, None, frequencies, ids), attributes
+        start = 0 if shape[-1] == self.rotary_dim else self.rotary_start
+        operands = (q,) if k is None else (q, k)
+        return operands, *self._rotation(q, seq_dim(layout), positions, start)
 
-    def _length(self, q: Tensor, ids: Tensor | None, offset: int) -> int | Tensor:
-        """One more than the highest position, if the scaling depends on that."""
-        if self._source.spectrum.limit is None or (ids is not None and 0 in ids.shape):
-            return 0
-        if ids is None:
-            return offset + extent(q, seq_dim(self.layout))
-        return ids.max().astype("int64") + 1
+    def _rotation(
+        self, x: Tensor, seq_dim: int, positions: int | Tensor | None, start: int
+    ) -> tuple[Angles, Attributes]:
+        ids, offset = _ids_and_offset(positions, x, seq_dim)
+        if self.axes and self.layout == "thd" and ids is not None and ids.ndim == 2:
+            # Packed tokens have no batch, so more than one row is [axes, tokens].
+            ids = ids if ids.shape[0] == 1 else ids.unsqueeze(1)
+        length = 0  # One more than the highest position, if the scaling depends on that.
+        if self._source.spectrum.limit is not None and ids is None:
+            length = offset + extent(x, seq_dim)
+        elif self._source.spectrum.limit is not None and ids is not None and 0 not in ids.shape:
+            length = ids.max().astype("int64") + 1
+        frequencies, base = self._source.select(x, length)
+        bits = float_bits(base), float_bits(self.amplitude)
+        attributes = Attributes(self.layout, self.pairing, start, self.rotary_dim, offset, *bits)
+        return Angles(None, None, None, frequencies, ids), attributes
 
     def _refuse_what_scaling_cannot_set(self, scaling: Mapping[str, Any]) -> None:
         """A config's `rope_parameters` holds these too, and ignoring them would be wrong."""
@@ -179,9 +235,14 @@ class RotaryEmbedding(paddle.nn.Layer):
                 f"base must equal scaling['rope_theta'], {scaling['rope_theta']}, got {self.base}"
             )
         share = scaling.get("partial_rotary_factor")
-        if share and scheme_of(scaling) != "proportional" and int(self.head_dim * share) != self.rotary_dim:
+        if (
+            share
+            and scheme_of(scaling) != "proportional"
+            and int(self.head_dim * share) != self.rotary_dim
+        ):
             raise ValueError(
-                f"rotary_dim must agree with scaling['partial_rotary_factor'], {share}, got {self.rotary_dim}"
+                f"rotary_dim must agree with scaling['partial_rotary_factor'], {share}, "
+                f"got {self.rotary_dim}"
             )
         if scaling.get("mrope_section") is not None and self.axes is None:
             raise ValueError("axes must be given with scaling['mrope_section']: use from_config")
@@ -203,7 +264,7 @@ def _checked_axes(axes: Sequence[int], pairs: int) -> tuple[int, ...]:
     return tuple(require_integer("each of axes", axis, 0) for axis in axes)
 
 
-def _ids_and_offset(positions: object, q: Tensor, layout: str) -> tuple[Tensor | None, int]:
+def _ids_and_offset(positions: object, x: Tensor, seq_dim: int) -> tuple[Tensor | None, int]:
     if positions is None:
         return None, 0
     if isinstance(positions, (int, np.integer)) and not isinstance(positions, bool):
@@ -216,5 +277,5 @@ def _ids_and_offset(positions: object, q: Tensor, layout: str) -> tuple[Tensor |
         )
     ids: Tensor = positions
     if ids.ndim == 0:  # Also what to_static makes of an int that changes from call to call.
-        ids = paddle.arange(extent(q, seq_dim(layout)), dtype=ids.dtype) + ids
+        ids = paddle.arange(extent(x, seq_dim), dtype=ids.dtype) + ids
     return ids, 0

@@ -8,6 +8,7 @@ import pytest
 from fused_rope_paddle import RotaryEmbedding, apex, packed_positions
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed.cases import assert_shard, check, check_without_traffic, shard
+from tests.distributed.norm_cases import check_norm_ops
 from tests.helpers import sample, tensor, values
 from tests.oracle import Rotation
 
@@ -26,6 +27,7 @@ def test_control_communication_raises():
 @pytest.mark.parametrize("mesh", [LINE, GRID, CUBE], ids=["1-D", "2-D", "3-D"])
 def test_nothing_is_sent(mesh):
     assert check_without_traffic(mesh) > 100
+    check_norm_ops(mesh, has_peers=False)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
 
+from fused_rope_paddle import RotaryEmbedding, rms_norm_rope
 from tests.distributed.cases import (
     HEAD_DIM,
     LAYER_SOURCES,
@@ -56,6 +57,14 @@ def weighted(out, label):
     return out * label  # Not summed: the gradient of Paddle's sum gathers its input.
 
 
+def training_program(model, batch):
+    specs = [[DistributedInputSpec.from_dtensor(x, f"input{i}")] for i, x in enumerate(batch)]
+    optimizer = paddle.optimizer.SGD(1.0, parameters=model.parameters())
+    program = dist.to_static(model, None, weighted, optimizer, input_spec=specs)
+    program.train()
+    return program
+
+
 def partition(rng, source, layout, where, shape=(4, 16), make=drop_in):
     """A training program, its batch, and the weights that one step must leave."""
     call, rotation = make(rng, source, layout, *shape)
@@ -63,10 +72,7 @@ def partition(rng, source, layout, where, shape=(4, 16), make=drop_in):
     where = placements(where, layout)
     model = Model(call, [in_layout(x, layout) for x in (q, k)], where)
     batch = [shard(in_layout(x, layout), MESH, where) for x in (scale, label)]
-    specs = [[DistributedInputSpec.from_dtensor(x, f"input{i}")] for i, x in enumerate(batch)]
-    optimizer = paddle.optimizer.SGD(1.0, parameters=model.parameters())
-    program = dist.to_static(model, None, weighted, optimizer, input_spec=specs)
-    program.train()
+    program = training_program(model, batch)
 
     def local(x):
         return values(shard(in_layout(x, layout), MESH, where)._local_value())
@@ -109,3 +115,35 @@ def test_uneven_shards(rng, source):
 
 def test_control_a_sharded_head_dim_is_gathered(rng):
     assert op_names(partition(rng, "base", "bshd", "sd")[0]) & COLLECTIVES
+
+
+@pytest.mark.parametrize("op", ["fused_rms_norm_rope_0", "fused_rope_split_qkv_0"])
+def test_nor_have_the_norm_ops(rng, op):
+    x, label = sample(rng, (2, 4, 16, 12, HEAD_DIM))
+    where, rope = placements("sh", "bshd"), RotaryEmbedding(HEAD_DIM)
+    table = tensor(sample(rng, (16, 1, HEAD_DIM)))
+    if "split" in op:
+        x, label = x.reshape(4, 16, -1), label[:, :, :4]
+
+    def call(x, _):
+        if "split" not in op:
+            return [rms_norm_rope(x, table, table)] * 2
+        q, k, v = rope.split_qkv(x, 4, 4, packing="grouped")
+        return q + v, k
+
+    # The plain eager result, which the other tests hold to the oracle.
+    leaf = tensor(x, grad=True)
+    q, k = call(leaf * tensor(x), None)
+    loss = (q + k + k) * tensor(label)
+    loss.backward()
+
+    model, batch = Model(call, [x, x], where), [shard(t, MESH, where) for t in (x, label)]
+    program = training_program(model, batch)
+    assert {f"custom_op.{op}", f"custom_op.{op}_grad"} <= op_names(program)
+    assert not op_names(program) & COLLECTIVES
+
+    actual = [program(*batch), values(program.state_dict("param")["q"]._local_value())]
+    for local, whole in zip(actual, [values(loss), x - values(leaf.grad)], strict=True):
+        np.testing.assert_allclose(
+            local, values(shard(whole, MESH, where)._local_value()), atol=1e-4
+        )

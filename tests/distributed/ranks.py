@@ -6,6 +6,7 @@ import paddle.distributed as dist
 
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed.cases import SOURCES, check, check_without_traffic, shard
+from tests.distributed.norm_cases import check_norm_ops
 from tests.helpers import assert_close, sample, tensor, values
 from tests.oracle import Rotation
 
@@ -59,6 +60,7 @@ def main():
     check_without_traffic(line)
     time_major_q_by_sequence_and_k_by_heads(line)
     partial_input(line)
+    check_norm_ops(line, has_peers=True)
     for source in SOURCES:
         check(line, ["d", "d"], source, expected=["-", "-"])
         check(line, ["-", "s"], source, expected=["-", "-"])
@@ -67,6 +69,7 @@ def main():
     else:
         grid = dist.ProcessMesh(np.arange(ranks).reshape(2, -1))
         check_without_traffic(grid)
+        check_norm_ops(grid, has_peers=True)
         check(grid, ["sd", "sh"], expected=["s-", "sh"])
         check(grid, ["sh", "s-", "sh"], heads=(4, 1, 3), shape=(3, 7))
     dist.barrier()

@@ -9,7 +9,7 @@ from tests.oracle import Rotation
 
 DIGEST = """
 import hashlib, numpy as np, paddle
-from fused_rope_paddle import fused_rotary_position_embedding as rope
+from fused_rope_paddle import fused_rotary_position_embedding as rope, rms_norm_rope
 from fused_rope_paddle._library import native
 from tests.helpers import DTYPES, sample, tensor
 
@@ -19,6 +19,10 @@ for dtype in DTYPES:
     for adjacent in (False, True):
         q = tensor(sample(rng, (3, 1001, 8, 76), dtype), dtype)
         digest.update(rope(q, use_neox_rotary_style=adjacent)[0].numpy().tobytes())
+x, table, weight = (tensor(sample(rng, s), grad=True) for s in [(999, 30, 76), (999, 1, 76), 76])
+out = rms_norm_rope(x, table, table, weight)
+for result in (out, *paddle.grad([out], [x, weight], [x.detach()])):
+    digest.update(result.numpy().tobytes())
 print(native.cpu_threads(), native.cpu_uses_avx2(), digest.hexdigest())
 """
 

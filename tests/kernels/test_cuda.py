@@ -6,13 +6,21 @@ import pytest
 from paddle.device import cuda
 from paddle.device.cuda.graphs import CUDAGraph
 
-from fused_rope_paddle import RotaryEmbedding, packed_positions
+from fused_rope_paddle import RotaryEmbedding, packed_positions, rms_norm_rope
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.helpers import assert_close, gradients_of, sample, tensor
-from tests.oracle import Rotation
+from tests.oracle import RmsNorm, Rotation
+from tests.split_cases import Split
 
 pytestmark = pytest.mark.gpu
 LINEAR = {"rope_type": "linear", "factor": 2}
+
+
+def assert_one_kernel(graph, folder):
+    graph.print_to_dot_files(str(folder), 1)
+    nodes = "".join(path.read_text() for path in folder.iterdir())
+    assert [nodes.count(kind) for kind in ("{KERNEL", "MEMCPY", "MEMSET")] == [1, 0, 0]
+    graph.reset()
 
 
 def test_a_chain_of_calls_on_another_stream(rng):
@@ -43,10 +51,7 @@ def test_a_graph_holds_one_kernel_and_replays_on_new_ids(rng, tmp_path, grad):
         graph.replay()
         for out, x in zip(outputs, data, strict=True):
             assert_close(out, Rotation.by_base(positions, 64, "adjacent").forward(x))
-    graph.print_to_dot_files(str(tmp_path), 1)
-    nodes = "".join(path.read_text() for path in tmp_path.iterdir())
-    assert [nodes.count(kind) for kind in ("{KERNEL", "MEMCPY", "MEMSET")] == [1, 0, 0]
-    graph.reset()
+    assert_one_kernel(graph, tmp_path)
 
 
 @pytest.mark.pooled
@@ -109,6 +114,46 @@ def test_past_2_to_the_31_elements(rng, source):
     for actual, expected in [(out, rotation.forward(x)), (gradient, rotation.backward(x))]:
         rows = actual.numpy()[:, tokens]
         assert_close(tensor(rows, "float16"), expected)
+
+
+@pytest.mark.huge
+def test_the_norm_past_2_to_the_31_elements(rng):
+    rows, period = 524_289, 1021
+    if cuda.get_device_properties().total_memory < 20 * 2**30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    pattern, (cos, sin) = sample(rng, (period, 32, 128), "float16"), sample(rng, (2, 128))
+    repeats = np.bincount(np.arange(rows) % period)[:, None, None]
+    x = np.tile(pattern.astype(np.float16), (rows // period + 1, 1, 1))[:rows]
+    norm, rotation = RmsNorm(sample(rng, 128), 1e-6), Rotation(cos, sin, "adjacent")
+    x, weight = paddle.to_tensor(x, stop_gradient=False), tensor(norm.weight, grad=True)
+    out = rms_norm_rope(x, tensor(cos), tensor(sin), weight)
+    of_x, of_weight = gradients_of([out], [x, weight], [x.detach()])
+
+    chosen, g = np.r_[0, 262_143:262_146, rows - 3 : rows], rotation.backward(pattern)
+    assert_close(of_weight, norm.backward(pattern, g * repeats)[1], noise=1000)
+    expected = [rotation.forward(norm.forward(pattern)), norm.backward(pattern, g)[0]]
+    for actual, each in zip((out, of_x), expected, strict=True):
+        assert_close(tensor(actual.numpy()[chosen], "float16"), each[chosen % period])
+
+
+@pytest.mark.pooled
+def test_split_qkv_is_one_kernel_and_saves_only_its_inputs(rng, tmp_path):
+    layer, rotation = RotaryEmbedding(64), Rotation.by_base(np.arange(16), 64, "half")
+    case = Split(rng, layer, rotation, (2, 16, 4, 2))
+    qkv = tensor(case.qkv, grad=True)
+    weights = {name: tensor(x, grad=True) for name, x in case.weights.items()}
+    before = cuda.memory_allocated()
+    outputs = layer.split_qkv(qkv, **weights, **case.options)
+    assert cuda.memory_allocated() - before == 4 * case.qkv.size
+
+    graph = CUDAGraph()
+    graph.capture_begin()
+    outputs = layer.split_qkv(qkv, **weights, **case.options)
+    graph.capture_end()
+    graph.replay()
+    for out, expected in zip(outputs, case.outputs, strict=True):
+        assert_close(out, expected)
+    assert_one_kernel(graph, tmp_path)
 
 
 def test_a_tensor_on_another_gpu(rng):

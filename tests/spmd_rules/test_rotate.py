@@ -6,14 +6,11 @@ import paddle
 import pytest
 
 from tests.helpers import needs_rules
+from tests.spmd_rules.placements import ABSENT, only, placement_of, spec
 
 pytestmark = needs_rules
 
-# A placement has an entry per mesh axis: "-" replicates, "+" is partial, and a letter shards that
-# dimension. Tensors are described by the letters of their dimensions.
 PLACEMENTS = ["".join(pair) for pair in itertools.product("-+bshd", repeat=2)]
-EXTENTS = {"b": 4, "s": 8, "t": 8, "h": 6, "d": 16, "r": 20, "1": 1, "a": 3, "p": 8, "0": 0}
-ABSENT = "00000"
 ANGLE_INPUTS = ("cos", "sin", "radians", "frequencies", "position_ids")
 
 # The dimensions of each angle input, and those of them that may follow q.
@@ -26,29 +23,6 @@ SOURCES = {
     "shared ids": {"position_ids": "1s"},
     "several axes": {"frequencies": "ap", "position_ids": "abs"},
 }
-
-
-def spec(dims, placement="--"):
-    from paddle.distributed.auto_parallel.static.dist_attribute import (
-        DistTensorSpec,
-        TensorDistAttr,
-    )
-
-    attr = TensorDistAttr()
-    attr.process_mesh = paddle.distributed.ProcessMesh([[0, 1], [2, 3]])
-    attr.multi_dims_mapping = [[i for i, x in enumerate(placement) if x == dim] for dim in dims]
-    attr._set_partial_dims([i for i, x in enumerate(placement) if x == "+"])
-    return DistTensorSpec([EXTENTS[dim] for dim in dims], attr)
-
-
-def placement_of(attr, dims):
-    placement = ["+" if axis in attr._partial_dims() else "-" for axis in range(2)]
-    for dim, axes in zip(dims, attr.multi_dims_mapping, strict=True):
-        assert axes == sorted(axes)
-        for axis in axes:
-            assert placement[axis] == "-"
-            placement[axis] = dim
-    return "".join(placement)
 
 
 def ask(direction, layout, operands, source, angle_placement="--"):
@@ -69,10 +43,6 @@ def ask(direction, layout, operands, source, angle_placement="--"):
     assert [placement_of(attr, layout) for attr in inputs[:count]] == decided
     others = map(placement_of, inputs[count:], angle_dims)
     return decided, dict(zip(ANGLE_INPUTS, others, strict=True))
-
-
-def only(placement, dims):
-    return "".join(x if x in dims else "-" for x in placement)
 
 
 def following(tokens, own):

@@ -16,7 +16,8 @@ using UnitStep = std::integral_constant<int64_t, 1>;  // Known when compiling, s
 template <typename Params>
 Token TokenAt(const Params& params, uint32_t index) {
   const uint32_t batch = params.batch, seq = params.seq;
-  return params.SeqIsOutermost() ? Token{index % batch, index / batch} : Token{index / seq, index % seq};
+  return params.SeqIsOutermost() ? Token{index % batch, index / batch}
+                                 : Token{index / seq, index % seq};
 }
 
 // In radians per position: [axes, pairs]. Empty when the angles come from tables.

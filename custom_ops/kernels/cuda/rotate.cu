@@ -12,7 +12,7 @@
 namespace fused_rope::cuda {
 namespace {
 
-constexpr int kHeadsPerRow = 2;     // They share coefficients and an address computation.
+constexpr int kHeadsPerRow = 2;  // They share coefficients and an address computation.
 constexpr int kMaxBlockSlots = 64;
 constexpr int kMaxGridZ = 65535;
 constexpr int kMaxStreamedRows = 8;  // Where each head is a stream through memory of its own.
@@ -129,10 +129,11 @@ template <typename T>
 void Launch(const RotateParams& params, cudaStream_t stream) {
   const auto fits = [&](auto width) {
     constexpr int kWidth = decltype(width)::value;
-    return std::all_of(std::begin(params.operands), std::end(params.operands), [](const Operand& x) {
-      return x.heads == 0 ||
-             (IsAligned<T, kWidth>(x.in, x.in_strides) && IsAligned<T, kWidth>(x.out, x.out_strides));
-    });
+    return std::all_of(std::begin(params.operands), std::end(params.operands),
+                       [](const Operand& x) {
+                         return x.heads == 0 || (IsAligned<T, kWidth>(x.in, x.in_strides) &&
+                                                 IsAligned<T, kWidth>(x.out, x.out_strides));
+                       });
   };
   WithWidestSlots<T>(params, fits, [&](auto layout, auto coefficients) {
     using Layout = decltype(layout);

@@ -22,6 +22,11 @@ struct Slot {
     const int64_t step = kWidth == 1 ? element_stride : 1;
     return {Load<kWidth>(from + at.x * step), Load<kWidth>(from + at.y * step)};
   }
+  // Brings a slot to L2, and unlike a load takes no registers meanwhile.
+  __device__ static void Prefetch(const T* from, uint2 at) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at.x));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at.y));
+  }
   __device__ void Write(T* to, uint2 at, int64_t element_stride) const {
     const int64_t step = kWidth == 1 ? element_stride : 1;
     Store(to + at.x * step, first);

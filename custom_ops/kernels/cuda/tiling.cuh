@@ -53,7 +53,8 @@ struct SlotMap {
     const uint32_t first = (slot - rotated) * Layout::kWidth;
     const uint32_t apart = (count - rotated) * Layout::kWidth;
     const uint32_t second = first + apart < outside ? first + apart : first;
-    return {first < start ? first : first + 2 * pairs, second < start ? second : second + 2 * pairs};
+    return {first < start ? first : first + 2 * pairs,
+            second < start ? second : second + 2 * pairs};
   }
 };
 
@@ -68,8 +69,9 @@ void WithCoefficients(const Angles& angles, Body&& body) {
   }
 }
 
-// Calls `body` with a SlotLayout and the TypeTag of its coefficients. It tries 16-byte vectors, then
-// 8-byte ones, then single elements; `data_fits` is asked about each width as an integral_constant.
+// Calls `body` with a SlotLayout and the TypeTag of its coefficients. It tries 16-byte vectors,
+// then 8-byte ones, then single elements; `data_fits` is asked about each width as an
+// integral_constant.
 template <typename T, int kWidth = kMaxAccessBytes / sizeof(T), typename Params, typename Fits,
           typename Body>
 void WithWidestSlots(const Params& params, Fits&& data_fits, Body&& body) {
