@@ -49,8 +49,8 @@ def row(sharded: str, call: str) -> str:
     ours = outcome("fused_rope_qk", sharded, q, k, *angles, "bshd")
 
     absent = DistTensorSpec()
-    angles = (absent, table or absent, table or absent, ids if has_ids else absent)
-    theirs = outcome("fused_rotary_position_embedding", sharded, q, k, *angles, True, False, 1e4)
+    others = (absent, table or absent, table or absent, ids if has_ids else absent)
+    theirs = outcome("fused_rotary_position_embedding", sharded, q, k, *others, True, False, 1e4)
     return f"| {sharded} | {call} | {ours} | {theirs} |"
 
 

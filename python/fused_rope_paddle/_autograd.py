@@ -29,6 +29,8 @@ def disguised(x: Tensor | None) -> Tensor | None:
 
 def taking_strided_gradients(output: Tensor) -> Tensor:
     """The op's output as the caller may have it. The caller's hooks never see the disguise."""
+    if 0 in output.shape:  # Paddle 2.6 drops an empty gradient, and its transpose then crashes.
+        return output
     output.register_hook(disguised)
     # The same memory, one step further along the graph. Gradients pass this as they lie.
     return paddle._C_ops.transpose(output, list(range(output.ndim)))
