@@ -62,6 +62,9 @@ def run_distributed(
 
 def _one_step_on(x: Tensor) -> Tensor:
     """The same memory, further along the graph. Other ops would gather uneven shards."""
+    if _has_empty_shard(x):  # Its gradient would crash the reshard.
+        x.register_hook = _refuse_hook
+        return x
     placements = []
     for placement in x.placements:
         # Where two axes shard one dimension, Paddle shows the details only as text.
@@ -70,6 +73,19 @@ def _one_step_on(x: Tensor) -> Tensor:
             dist.Shard(int(found[1]), shard_order=int(found[2])) if found else placement
         )
     return dist.reshard(x, x.process_mesh, placements)
+
+
+def _has_empty_shard(x: Tensor) -> bool:
+    """On any rank, so that all ranks build the same graph."""
+    smallest = list(x.shape)
+    for placement, ranks in zip(x.placements, x.process_mesh.shape, strict=True):
+        for dim in filter(placement.is_shard, range(x.ndim)):
+            smallest[dim] -= -(-smallest[dim] // ranks) * (ranks - 1)
+    return bool(min(smallest) <= 0)
+
+
+def _refuse_hook(hook: object) -> None:
+    raise NotImplementedError(_ONE_AT_A_TIME.format("a hook on an output with an empty shard"))
 
 
 def _has_entry_per_token(angles: Angles, seq: int) -> bool:

@@ -49,6 +49,13 @@ def test_unusual_shardings_of_the_sequence(rng, mesh, where, seq):
     assert_shard(q.grad, rotation.backward(x), mesh, where)
 
 
+def test_an_empty_shard_among_several_outputs(rng):
+    check(LINE, ["h", "h"], heads=(8, 7))
+    q = shard(sample(rng, (2, 7, 2, 8)), LINE, BY_SEQUENCE, grad=True)
+    with pytest.raises(NotImplementedError, match="a hook on an output with an empty shard"):
+        rope(q, q)[0].register_hook(print)
+
+
 def test_v_without_k_and_ids_that_are_sharded_already(rng):
     x, ids = sample(rng, (2, 16, 2, 8)), rng.integers(0, 99, (2, 16))
     q, v = (shard(x, LINE, BY_SEQUENCE, grad=True) for _ in range(2))

@@ -19,10 +19,24 @@ __device__ void StoreFloat8(uint8_t* to, const float* values) {
   }
 }
 
+// Threads ask L2 for what the threads this much later will read: about half a wave of an H100.
+constexpr int kThreadsAhead = 1 << 16;
+
+// Launch bounds are the portable way to cap registers: 40 a thread with computed coefficients, 56
+// with tables of the data's type, and 128 otherwise. No launch has more than kMaxLanes threads.
+template <typename Coefficients, bool kOnePass>
+struct Bounds {
+  static constexpr bool kComputed = Coefficients::kSharedBytesPerSlot > 0;
+  static constexpr bool kLean = kOnePass && sizeof(Coefficients) <= 4 * kMaxAccessBytes;
+  static constexpr int kThreads = kLean && !kComputed ? 576 : kMaxLanes;
+  static constexpr int kBlocks = !kLean ? 1 : kComputed ? 3 : 2;
+};
+
 template <typename T, typename Layout, typename Coefficients, bool kOnePass>
-__global__ void __launch_bounds__(kMaxLanes)
+__global__ void __launch_bounds__((Bounds<Coefficients, kOnePass>::kThreads),
+                                  (Bounds<Coefficients, kOnePass>::kBlocks))
     NormRotateKernel(const __grid_constant__ NormRotateParams params,
-                     const __grid_constant__ NormTiling tiling) {
+                     const __grid_constant__ NormTiling tiling, uint32_t tokens_ahead) {
   constexpr int kWidth = Layout::kWidth;
   using Data = Slot<T, kWidth>;
   const SlotMap& slots = tiling.slots;
@@ -64,6 +78,13 @@ __global__ void __launch_bounds__(kMaxLanes)
   };
 
   AwaitEarlierKernels();
+  // Trigonometry delays a thread's stores, so too few loads would be in flight without this.
+  if (Coefficients::kSharedBytesPerSlot > 0 && threadIdx.x < own_slots &&
+      token_index + tokens_ahead < tiling.tokens.count) {
+    const Token later = tiling.tokens.Locate(token_index + tokens_ahead);
+    Data::Prefetch(static_cast<const T*>(params.x) + head.in_x + part.x_strides.OfToken(later),
+                   elements_of(threadIdx.x));
+  }
   load(threadIdx.x);
   float squares[] = {squares_of(data, threadIdx.x)};
 #pragma unroll 1
@@ -95,7 +116,9 @@ void NormRotate(const NormRotateParams& params, cudaStream_t stream) {
     using T = typename decltype(data)::Type;
     const auto kernel = plan.tiling.passes == 1 ? NormRotateKernel<T, Layout, Coefficients, true>
                                                 : NormRotateKernel<T, Layout, Coefficients, false>;
-    LaunchKernel(kernel, {grid, plan.block, plan.shared_bytes}, stream, params, plan.tiling);
+    const uint32_t tokens_ahead = kThreadsAhead / (plan.block.x * plan.block.y) / plan.head_groups;
+    LaunchKernel(kernel, {grid, plan.block, plan.shared_bytes}, stream, params, plan.tiling,
+                 tokens_ahead);
   });
 }
 
