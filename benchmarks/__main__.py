@@ -16,7 +16,7 @@ from pathlib import Path
 
 import paddle
 
-from benchmarks import norm, rope, torch_gpu
+from benchmarks import memory, norm, rope, torch_gpu
 from benchmarks.nvcc import BUILD, ROOT
 from benchmarks.results import HEADER, Job, Row
 from benchmarks.rope_cases import Case, cases
@@ -44,7 +44,7 @@ def measure_rotation(case: Case, peers: list[Peer]) -> Row:
 
 
 def main() -> None:
-    groups = [*dict.fromkeys(case.group for case in cases()), "norm"]
+    groups = [*dict.fromkeys(case.group for case in cases()), "norm", "memory"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
     parser.add_argument("--no-peers", action="store_true")
@@ -57,6 +57,14 @@ def main() -> None:
     peers, missing = ([], {}) if options.no_peers else find_peers(options.paddle_include)
     run = describe_run()
     print(run, *(f"Missing peer, {name}: {why}" for name, why in missing.items()), sep="\n")
+    usages = []
+    if "memory" in options.groups:  # First, while the allocator's peak is low.
+        print(f"Memory, as shares of the bytes of q and k.\n{memory.HEADER}")
+        for usage in memory.measure_all():
+            print(usage.format(), flush=True)
+            usages.append(dataclasses.asdict(usage))
+        paddle.device.cuda.empty_cache()
+
     print(f"Microseconds, and ratios to the speed of the copy.\n{'':8}{HEADER}")
     jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
     jobs += norm.jobs(with_torch=not options.no_peers and torch_gpu.is_available())
@@ -69,7 +77,7 @@ def main() -> None:
         paddle.device.cuda.empty_cache()
 
     options.output.mkdir(parents=True, exist_ok=True)
-    results = run | {"missing": missing, "rows": rows}
+    results = run | {"missing": missing, "memory": usages, "rows": rows}
     (options.output / "results.json").write_text(json.dumps(results))
 
 
