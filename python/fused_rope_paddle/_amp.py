@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import paddle
 from paddle import Tensor
 from paddle.base import core, framework
 
+from ._arguments import dtype_name
 from ._signature import Angles
 
 _BUILT_IN = "fused_rotary_position_embedding"
@@ -22,14 +22,15 @@ def cast_for_amp(operands: tuple[Tensor, ...], angles: Angles) -> tuple[tuple[Te
         return operands, angles
     dtype = "float32" if _BUILT_IN in blocked else state._amp_dtype
     # Tables are never narrowed: float32 ones go with any of these dtypes.
-    cos, sin = (x if x is None or _name_of(x) == dtype else _cast(x, "float32") for x in angles[:2])
+    cos, sin = (
+        x if x is None or dtype_name(x.dtype) == dtype else _cast(x, "float32") for x in angles[:2]
+    )
     return tuple(_cast(x, dtype) for x in operands), angles._replace(cos=cos, sin=sin)
 
 
-def _name_of(x: Tensor) -> str:
-    name: str = paddle.base.data_feeder.convert_dtype(x.dtype)
-    return "bfloat16" if name == "uint16" else name
-
-
 def _cast(x: Tensor, dtype: str) -> Tensor:
-    return x.astype(dtype) if _name_of(x) in {"float16", "bfloat16", "float32"} - {dtype} else x
+    return (
+        x.astype(dtype)
+        if dtype_name(x.dtype) in {"float16", "bfloat16", "float32"} - {dtype}
+        else x
+    )

@@ -11,11 +11,23 @@ import numpy as np
 import paddle
 
 _MAX_INTEGER = 2**31 - 1
+_LONG_DTYPE_NAMES = {
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp32": "float32",
+    "fp8_e4m3fn": "float8_e4m3fn",
+}
 _TENSORS = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 
 def is_tensor(value: object) -> bool:
     return isinstance(value, _TENSORS)
+
+
+def dtype_name(dtype: object) -> str:
+    """Paddle spells dtypes differently in each mode and version."""
+    name = str(dtype).rpartition(".")[2].lower()
+    return _LONG_DTYPE_NAMES.get(name, name)
 
 
 def require_tensor(name: str, value: object) -> None:

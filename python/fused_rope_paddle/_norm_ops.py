@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from ._arguments import require_number
+from ._arguments import dtype_name, require_number
 from ._autograd import wants_gradient
 from ._distributed import require_sharding_rules, run_distributed, with_placeholders
 from ._library import native
@@ -51,7 +51,7 @@ def common_attributes(x: Tensor, eps: float, scale: float, out_dtype: object) ->
 def _out_dtype(x: Tensor, out_dtype: object) -> str:
     if out_dtype is None:
         return ""
-    given, own = (_name_of(dtype) for dtype in (out_dtype, x.dtype))
+    given, own = (dtype_name(dtype) for dtype in (out_dtype, x.dtype))
     if given == own:
         return ""
     if given != FLOAT8:
@@ -62,13 +62,6 @@ def _out_dtype(x: Tensor, out_dtype: object) -> str:
             f"which has no {FLOAT8}"
         )
     return _float8_attribute
-
-
-def _name_of(dtype: object) -> str:
-    """Paddle spells dtypes differently in each mode and version."""
-    name = str(dtype).rpartition(".")[2].lower()
-    short = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp8_e4m3fn": FLOAT8}
-    return short.get(name, name)
 
 
 def run_norm_op(
