@@ -27,7 +27,8 @@ endif()
 add_library(kernels STATIC
   custom_ops/kernels/cpu/norm_rotate.cc
   custom_ops/kernels/cpu/rotate.cc
-  custom_ops/kernels/cpu/runtime.cc)
+  custom_ops/kernels/cpu/runtime.cc
+  custom_ops/kernels/cpu/softmax.cc)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 # Without contraction every CPU gives the same bits. The other two let loops with rint vectorise.
 target_compile_options(kernels PRIVATE
@@ -45,14 +46,18 @@ add_library(fused_rope_ops SHARED
   custom_ops/rotate/angles.cc
   custom_ops/rotate/op.cc
   custom_ops/rotate/run.cc
-  custom_ops/rotate/signature.cc)
+  custom_ops/rotate/signature.cc
+  custom_ops/softmax/op.cc
+  custom_ops/softmax/run.cc
+  custom_ops/softmax/signature.cc)
 target_link_libraries(fused_rope_ops PRIVATE kernels PUBLIC Paddle::Paddle)
 
 if(PADDLE_HAS_SPMD)
   target_sources(fused_rope_ops PRIVATE
     spmd_rules/mapping.cc
     spmd_rules/norm_rotate.cc
-    spmd_rules/rotate.cc)
+    spmd_rules/rotate.cc
+    spmd_rules/softmax.cc)
   target_compile_definitions(fused_rope_ops PRIVATE FUSED_ROPE_WITH_SPMD)
 endif()
 
@@ -61,7 +66,9 @@ if(CMAKE_CUDA_COMPILER_LOADED)
     custom_ops/kernels/cuda/norm_rotate.cu
     custom_ops/kernels/cuda/norm_rotate_backward.cu
     custom_ops/kernels/cuda/packed_positions.cu
-    custom_ops/kernels/cuda/rotate.cu)
+    custom_ops/kernels/cuda/rotate.cu
+    custom_ops/kernels/cuda/softmax.cu
+    custom_ops/kernels/cuda/softmax_backward.cu)
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
   set_source_files_properties(custom_ops/device.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)
   target_include_directories(fused_rope_ops SYSTEM PRIVATE ${FUSED_ROPE_CUDA_INCLUDES})

@@ -9,6 +9,7 @@
 #include "custom_ops/kernels/cpu/runtime.h"
 #include "custom_ops/norm_rotate/run.h"
 #include "custom_ops/rotate/run.h"
+#include "custom_ops/softmax/run.h"
 
 // From libpaddle. Its header for these drags in half of ATen in CUDA builds.
 namespace paddle::pybind {
@@ -129,6 +130,24 @@ void CheckNormShapes(const std::string& name, const DimsList& inputs, const py::
   op.check(ShapesOf(inputs), AttributesOf(op, values));
 }
 
+using SoftmaxTuple = std::tuple<int64_t, float, bool, bool>;
+
+py::object RunSoftmax(const py::tuple& inputs, const SoftmaxTuple& attributes) {
+  std::vector<Tensor> tensors = TensorsOf({inputs});
+  tensors.resize(kSoftmaxInputs);
+  {
+    const py::gil_scoped_release unlocked;
+    tensors = SoftmaxForward(tensors, std::apply(SoftmaxOptions::Parse, attributes), false);
+  }
+  return ToPython(tensors[0]);
+}
+
+void CheckSoftmax(DimsList inputs, const SoftmaxTuple& attributes) {
+  std::apply(SoftmaxOptions::Parse, attributes);
+  inputs.resize(kSoftmaxInputs);
+  CheckSoftmaxShapes(ShapesOf(inputs));
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
@@ -145,6 +164,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("check_rotation_shapes", CheckRotationShapes);
   module.def("run_norm_op", RunNormOp);
   module.def("check_norm_shapes", CheckNormShapes);
+  module.def("softmax", RunSoftmax);
+  module.def("check_softmax", CheckSoftmax);
   module.def("disguise", DisguiseView);
   module.def("adopt_history", AdoptHistory);
   module.def("cpu_threads", cpu::MaxThreads);

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "custom_ops/errors.h"
+#include "paddle/phi/core/generator.h"
 
 #ifdef PADDLE_WITH_CUDA
 #include "custom_ops/kernels/cuda/check.h"
@@ -32,6 +33,22 @@ Device::~Device() {
 #endif
 }
 
+bool Device::IsCapturing() const {
+#ifdef PADDLE_WITH_CUDA
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  if (is_gpu()) cuda::Check(cudaStreamIsCapturing(stream_, &status), "ask about the stream");
+  return status != cudaStreamCaptureStatusNone;
+#else
+  return false;
+#endif
+}
+
+uint64_t Device::DrawSeed() const {
+  const auto& generator = is_gpu() ? phi::DefaultCUDAGenerator(gpu_) : phi::DefaultCPUGenerator();
+  const auto [seed, offset] = generator->IncrementOffset(kOffsetsPerSeed);
+  return SeedOfCall(seed, offset);
+}
+
 void Device::Run(const RotateParams& params) const {
 #ifdef PADDLE_WITH_CUDA
   if (is_gpu()) return cuda::Rotate(params, stream_);
@@ -58,6 +75,20 @@ void Device::RunBackward(const NormRotateParams& params, const Scratch& scratch)
   if (is_gpu()) return cuda::NormRotateBackward(params, scratch, stream_);
 #endif
   cpu::NormRotateBackward(params, scratch);
+}
+
+void Device::Run(const SoftmaxParams& params) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::Softmax(params, stream_);
+#endif
+  cpu::Softmax(params);
+}
+
+void Device::RunBackward(const SoftmaxParams& params, const Scratch& scratch) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::SoftmaxBackward(params, scratch, stream_);
+#endif
+  cpu::SoftmaxBackward(params, scratch);
 }
 
 void Device::FillWithZeros(paddle::Tensor& contiguous) const {

@@ -4,6 +4,7 @@
 #include "custom_ops/kernels/norm_rotate.h"
 #include "custom_ops/kernels/packed_positions.h"
 #include "custom_ops/kernels/rotate.h"
+#include "custom_ops/kernels/softmax.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace fused_rope {
@@ -17,12 +18,18 @@ class Device {
   ~Device();
 
   bool is_gpu() const { return gpu_ >= 0; }
+  bool IsCapturing() const;  // Into a CUDA graph.
+
+  // From the device's generator, which it advances.
+  uint64_t DrawSeed() const;
 
   // On a GPU these only queue work, on Paddle's current stream.
   void Run(const RotateParams& params) const;
   void Run(const PackedPositionsParams& params) const;
   void Run(const NormRotateParams& params) const;
   void RunBackward(const NormRotateParams& params, const Scratch& scratch) const;
+  void Run(const SoftmaxParams& params) const;
+  void RunBackward(const SoftmaxParams& params, const Scratch& scratch) const;
   void FillWithZeros(paddle::Tensor& contiguous) const;
 
  private:

@@ -11,6 +11,21 @@
 
 namespace fused_rope {
 
+using Context = paddle::CustomOpKernelContext;
+using Dims = std::vector<int64_t>;
+using DTypes = std::vector<phi::DataType>;
+using Names = std::vector<std::string>;
+
+inline Names Joined(Names first, const Names& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+inline Names GradientsOf(Names names) {
+  for (std::string& name : names) name = paddle::Grad(name);
+  return names;
+}
+
 // In a static program, any exception but Paddle's own aborts the process.
 template <typename Body>
 auto WithPaddleErrors(Body&& body) {
@@ -34,12 +49,22 @@ inline void SetInferDTypes(paddle::OpMetaInfoBuilder& op, int order, paddle::Inf
   if (order == 0 || FUSED_ROPE_PADDLE_MAJOR >= 3) op.SetInferDtypeFn(infer);
 }
 
-inline std::vector<Tensor> InputsOf(paddle::CustomOpKernelContext* context) {
+// Left unregistered, it would count as zero. `variable` names the op's first input.
+inline void RefuseSecondDerivative(const std::string& op, const std::string& variable) {
+  paddle::OpMetaInfoBuilder(std::string(op), 2)
+      .Inputs({variable})
+      .Outputs({paddle::New(paddle::Grad(variable))})
+      .SetKernelFn([](Context*) {
+        PADDLE_THROW(phi::errors::Unimplemented(
+            "rms_norm_rope, split_qkv and masked_softmax_dropout have no second derivative"));
+      });
+}
+
+inline std::vector<Tensor> InputsOf(Context* context) {
   return Undisguised(*context->AllMutableInput());
 }
 
-inline void SetOutputs(paddle::CustomOpKernelContext* context,
-                       const std::vector<paddle::Tensor>& outputs) {
+inline void SetOutputs(Context* context, const std::vector<paddle::Tensor>& outputs) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     paddle::AssignTensorImpl(outputs[i], context->AllMutablePlainOutput()->at(i));
   }

@@ -9,7 +9,6 @@ namespace fused_rope {
 namespace {
 
 using phi::DataType;
-using Dims = std::vector<int64_t>;
 
 void CheckBounds(const PackedPositionsParams& params) {
   Require(params.Bound(0) == 0, "cu_seqlens must start at 0, got ", params.Bound(0));
@@ -41,7 +40,7 @@ Tensor Compute(const Tensor& bounds, const Tensor& carrier) {
   return positions;
 }
 
-void Forward(paddle::CustomOpKernelContext* context) {
+void Forward(Context* context) {
   WithPaddleErrors(
       [&] { SetOutputs(context, {Compute(context->InputAt(0), context->InputAt(1))}); });
 }

@@ -85,6 +85,14 @@ DType FloatingDType(const Tensor& tensor, const char* name) {
   return DType::kFloat64;
 }
 
+DType DTypeUpToFloat32(const Tensor& tensor, const char* name) {
+  const phi::DataType dtype = tensor.dtype();
+  Require<TypeError>(dtype == phi::DataType::FLOAT16 || dtype == phi::DataType::BFLOAT16 ||
+                         dtype == phi::DataType::FLOAT32,
+                     name, " must be float16, bfloat16 or float32, got ", dtype);
+  return FloatingDType(tensor, name);
+}
+
 void RequireOnDeviceOf(const Tensor& lead, const char* lead_name, const Tensor& tensor,
                        const char* name) {
   Require<TypeError>(tensor.is_dense_tensor(), name, " must be a dense tensor, got a sparse one");
@@ -93,6 +101,15 @@ void RequireOnDeviceOf(const Tensor& lead, const char* lead_name, const Tensor& 
           " must hold data, got an uninitialised tensor");
   Require(tensor.place() == lead.place(), name, " must be on ", lead_name, "'s device, ",
           lead.place(), ", got ", tensor.place());
+}
+
+void RequireGradientLike(const Tensor& lead, const char* lead_name, const Tensor& gradient,
+                         const Shape& shape, const std::string& output) {
+  Require(gradient.defined(), output, " must have a gradient, got none");
+  RequireOnDeviceOf(lead, lead_name, gradient, "the gradient");
+  Require(gradient.dims() == shape.dims && gradient.dtype() == lead.dtype(), "the gradient of ",
+          output, " must have its shape, ", shape, ", and dtype, got ", Shape{gradient.dims()},
+          " of ", gradient.dtype());
 }
 
 const void* DataOf(const Tensor& tensor) { return tensor.numel() == 0 ? nullptr : tensor.data(); }
@@ -149,6 +166,12 @@ std::vector<Tensor> Undisguised(std::vector<Tensor> tensors) {
     }
   }
   return tensors;
+}
+
+Scratch ScratchOn(const phi::Place& place) {
+  return [place, given = std::vector<Tensor>()](int64_t count) mutable {
+    return given.emplace_back(Allocate({count}, phi::DataType::FLOAT32, place)).data<float>();
+  };
 }
 
 Tensor Zeros(const common::DDim& dims, const Tensor& like) {

@@ -10,6 +10,12 @@ Tensors TensorsOf(const Arguments& arguments) {
   return tensors;
 }
 
+Tensors TensorsOf(const InferSpmdContext& context, size_t count) {
+  Tensors tensors;
+  for (size_t i = 0; i < count; ++i) tensors.push_back(context.InputAt(i));
+  return tensors;
+}
+
 Shapes ShapesOf(const Tensors& tensors) {
   Shapes shapes;
   for (const DistMetaTensor& tensor : tensors) {
@@ -49,6 +55,27 @@ TensorDistAttr MakeDistAttr(const DistMetaTensor& lead, const DistMetaTensor& te
   }
   attr.set_dims_mapping(mapping);
   return attr;
+}
+
+TensorDistAttr SummedOverShards(const ArgDistAttr& input, const ArgDistAttr& lead) {
+  TensorDistAttr gradient = paddle::get<TensorDistAttr>(input);
+  std::set<int64_t> axes;
+  for (const auto& of_dim : paddle::get<TensorDistAttr>(lead).multi_dims_mapping()) {
+    axes.insert(of_dim.begin(), of_dim.end());
+  }
+  for (const auto& of_dim : gradient.multi_dims_mapping()) {
+    for (const int64_t axis : of_dim) axes.erase(axis);
+  }
+  gradient.set_partial_status(std::vector(axes.begin(), axes.end()));
+  return gradient;
+}
+
+void RegisterByName(const std::string& op, RuleByName forward, RuleByName reverse,
+                    RuleByName grad) {
+  using phi::distributed::SpmdRule;
+  auto& rules = phi::distributed::SpmdRuleFactory::Instance();
+  rules.InsertSpmdRule(op, SpmdRule(forward, reverse));
+  rules.InsertSpmdRule(op + "_grad", SpmdRule(grad));
 }
 
 SpmdInfo Replicated(const Tensors& inputs, const Tensors& outputs) {

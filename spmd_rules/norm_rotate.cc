@@ -1,12 +1,9 @@
 #include "spmd_rules/norm_rotate.h"
 
 #include "custom_ops/op_boundary.h"
-#include "paddle/phi/core/distributed/auto_parallel/inferspmd_utils.h"
 
 namespace fused_rope::spmd {
 namespace {
-
-using phi::distributed::InferSpmdContext;
 
 // They have shapes and no placements yet.
 Tensors OutputsOf(const NormOp& op, const DistMetaTensor& x, const Attributes& attributes) {
@@ -62,14 +59,8 @@ SpmdInfo InferGrad(const NormOp& op, Tensors inputs, const Attributes& attribute
   const SpmdInfo forward = Infer(op, inputs, attributes);
   SpmdInfo info{forward.first, {forward.first[0]}};
   info.first.insert(info.first.end(), forward.second.begin(), forward.second.end());
-  std::vector<int64_t> axes;
-  for (const auto& of_dim : paddle::get<TensorDistAttr>(forward.first[0]).multi_dims_mapping()) {
-    axes.insert(axes.end(), of_dim.begin(), of_dim.end());
-  }
   for (size_t i = 1; i <= op.WeightsAmong(inputs.size()); ++i) {
-    TensorDistAttr gradient = paddle::get<TensorDistAttr>(forward.first[i]);
-    gradient.set_partial_status(axes);
-    info.second.push_back(gradient);
+    info.second.push_back(SummedOverShards(forward.first[i], forward.first[0]));
   }
   return info;
 }
@@ -98,10 +89,7 @@ template <const NormOp& (*kOp)(), int kWeights, Rule kRule>
 SpmdInfo InferByName(const InferSpmdContext& context) {
   const NormOp& op = kOp();
   const size_t count = 1 + kWeights + op.constants.size();
-  Tensors inputs;
-  for (size_t i = 0; i < count + (kRule == Rule::kGrad ? op.outputs.size() : 0); ++i) {
-    inputs.push_back(context.InputAt(i));
-  }
+  const Tensors inputs = TensorsOf(context, count + (kRule == Rule::kGrad ? op.outputs.size() : 0));
   return WithPaddleErrors([&] {
     const Attributes attributes = AttributesOf(op, context);
     if (kRule == Rule::kGrad) return InferGrad(op, inputs, attributes);
@@ -111,12 +99,10 @@ SpmdInfo InferByName(const InferSpmdContext& context) {
 }
 
 template <const NormOp& (*kOp)(), int kWeights>
-void RegisterByName(const std::string& name) {
-  using phi::distributed::SpmdRule;
-  auto& rules = phi::distributed::SpmdRuleFactory::Instance();
-  rules.InsertSpmdRule(name, SpmdRule(InferByName<kOp, kWeights, Rule::kForward>,
-                                      InferByName<kOp, kWeights, Rule::kReverse>));
-  rules.InsertSpmdRule(name + "_grad", SpmdRule(InferByName<kOp, kWeights, Rule::kGrad>));
+void RegisterOne(const std::string& name) {
+  RegisterByName(name, InferByName<kOp, kWeights, Rule::kForward>,
+                 InferByName<kOp, kWeights, Rule::kReverse>,
+                 InferByName<kOp, kWeights, Rule::kGrad>);
 }
 
 }  // namespace
@@ -141,10 +127,9 @@ SpmdInfo NormGradRule(const NormOp& op, const Arguments& arguments, const Attrib
 }
 
 void RegisterNormRules(const NormOp& op, const std::string& name, int weights) {
-  constexpr std::array kOfRmsNormRope = {RegisterByName<RmsNormRope, 0>,
-                                         RegisterByName<RmsNormRope, 1>};
-  constexpr std::array kOfSplitQkv = {RegisterByName<SplitQkv, 0>, RegisterByName<SplitQkv, 1>,
-                                      RegisterByName<SplitQkv, 2>};
+  constexpr std::array kOfRmsNormRope = {RegisterOne<RmsNormRope, 0>, RegisterOne<RmsNormRope, 1>};
+  constexpr std::array kOfSplitQkv = {RegisterOne<SplitQkv, 0>, RegisterOne<SplitQkv, 1>,
+                                      RegisterOne<SplitQkv, 2>};
   (&op == &SplitQkv() ? kOfSplitQkv.at(weights) : kOfRmsNormRope.at(weights))(name);
 }
 

@@ -2,13 +2,10 @@
 
 #include "custom_ops/op_boundary.h"
 #include "custom_ops/rotate/signature.h"
-#include "paddle/phi/core/distributed/auto_parallel/inferspmd_utils.h"
 #include "spmd_rules/mapping.h"
 
 namespace fused_rope::spmd {
 namespace {
-
-using phi::distributed::InferSpmdContext;
 
 enum class Pass { kForward, kBackward };
 
@@ -106,12 +103,10 @@ SpmdInfo InferByName(const InferSpmdContext& context) {
 }
 
 template <int kOperands>
-void RegisterByName(const std::string& op) {
-  using phi::distributed::SpmdRule;
-  auto& rules = phi::distributed::SpmdRuleFactory::Instance();
-  rules.InsertSpmdRule(op, SpmdRule(InferByName<kOperands, Pass::kForward>,
-                                    InferByName<kOperands, Pass::kForward, true>));
-  rules.InsertSpmdRule(op + "_grad", SpmdRule(InferByName<kOperands, Pass::kBackward>));
+void RegisterOne(const std::string& op) {
+  RegisterByName(op, InferByName<kOperands, Pass::kForward>,
+                 InferByName<kOperands, Pass::kForward, true>,
+                 InferByName<kOperands, Pass::kBackward>);
 }
 
 }  // namespace
@@ -125,7 +120,7 @@ SpmdInfo RotateGradRule(const Arguments& inputs, const std::vector<paddle::any>&
 }
 
 void RegisterRotateRules(const std::string& op, int operands) {
-  constexpr std::array kByArity = {RegisterByName<1>, RegisterByName<2>, RegisterByName<3>};
+  constexpr std::array kByArity = {RegisterOne<1>, RegisterOne<2>, RegisterOne<3>};
   kByArity.at(operands - 1)(op);
 }
 

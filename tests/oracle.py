@@ -1,4 +1,4 @@
-"""The formulas in float64 NumPy. Tensors are [batch, seq, heads, head_dim]."""
+"""The formulas in float64 NumPy. What rotates is [batch, seq, heads, head_dim]."""
 
 import numpy as np
 
@@ -77,3 +77,59 @@ def pack(q, k, v, packing):
     return np.concatenate(parts, axis=-1).reshape(
         *q.shape[:2], sum(x.shape[2] for x in (q, k, v)) * q.shape[3]
     )
+
+
+class Softmax:
+    """Of scores that are [batch, heads, queries, keys]. Dropout multiplies by `dropout`."""
+
+    def __init__(self, scores, mask=None, scale=1.0, causal=False, dropout=1.0):
+        self.mask, self.scale, self.dropout = mask, scale, dropout
+        logits = scores * scale
+        if mask is not None:
+            self.spread = mask[:, None, None] if mask.ndim == 2 else mask
+            is_boolean = mask.dtype == bool
+            logits = np.where(self.spread, logits, -np.inf) if is_boolean else logits + self.spread
+        if causal:
+            queries, keys = scores.shape[2:]
+            logits = np.where(np.tri(queries, keys, keys - queries, bool), logits, -np.inf)
+        highest = logits.max(axis=-1, keepdims=True, initial=np.finfo(np.float64).min)
+        weights = np.exp(logits - highest)
+        total = weights.sum(axis=-1, keepdims=True)
+        self.probabilities = weights / np.where(total == 0, 1, total)
+
+    def forward(self):
+        return self.probabilities * self.dropout
+
+    def backward(self, g):
+        """The gradients of the scores and of the mask."""
+        g, p = g * self.dropout, self.probabilities
+        of_logits = p * (g - (p * g).sum(axis=-1, keepdims=True))
+        if self.mask is None:
+            return of_logits * self.scale, None
+        shared = tuple(dim for dim, size in enumerate(self.spread.shape) if size == 1)
+        return of_logits * self.scale, of_logits.sum(axis=shared).reshape(self.mask.shape)
+
+
+def philox(counter, key):
+    """Philox4x32-10. `counter` is four arrays of words, and `key` two words."""
+    x, y, z, w = np.broadcast_arrays(*(np.asarray(word, np.uint64) for word in counter))
+    for i in range(10):
+        low_key = np.uint64((int(key[0]) + i * 0x9E3779B9) % 2**32)
+        high_key = np.uint64((int(key[1]) + i * 0xBB67AE85) % 2**32)
+        x_high, x_low = np.divmod(x * np.uint64(0xD2511F53), np.uint64(2**32))
+        z_high, z_low = np.divmod(z * np.uint64(0xCD9E8D57), np.uint64(2**32))
+        x, y, z, w = z_high ^ y ^ low_key, z_low, x_high ^ w ^ high_key, x_low
+    return np.stack([x, y, z, w], axis=-1).astype(np.int64)
+
+
+def dropout(shape, p, seed, call=0, rows=None):
+    """What the `call`-th dropout since paddle.seed(seed) multiplies by, as docs/softmax.md says.
+
+    `rows` picks batch, head and query indices, as three arrays that broadcast.
+    """
+    key = philox([call, 0, 0, 0], [seed % 2**32, seed >> 32])[:2]
+    batch, head, query = (x[..., None] for x in rows or np.ix_(*map(range, shape[:3])))
+    words = philox([np.arange(-(-shape[3] // 8)), shape[2] - 1 - query, head, batch], key)
+    draws = np.stack([words, words % 2**16 * 2**16 + words // 2**16], axis=-1)
+    draws = draws.reshape(*draws.shape[:-3], draws.shape[-3] * 8)[..., : shape[3]]
+    return (draws >= p * 2**32) * (1 / (1 - p) if p < 1 else 0)

@@ -9,7 +9,7 @@ import numpy as np
 import paddle
 
 from tests.helpers import assert_close, needs_paddle_3, sample, tensor
-from tests.oracle import RmsNorm, Rotation
+from tests.oracle import RmsNorm, Rotation, Softmax
 
 pytestmark = needs_paddle_3
 SAVED = Path(__file__).with_name("saved")
@@ -35,3 +35,12 @@ def test_norm_0_1(rng):
     assert_close(q, rotation.forward(norm.forward(x[:, :, :1])))
     assert_close(k, rotation.forward(x[:, :, 1:2]))
     assert_close(v, Rotation(cos, sin, "adjacent").forward(norm.forward(x[:, :, 2:])))
+
+
+def test_softmax_0_1(rng):
+    """A boolean mask with causal, and an additive one with a scale. Saving turned dropout off."""
+    (scores, bias), keeps = sample(rng, (2, 2, 3, 4, 6)), rng.random((2, 6)) > 0.3
+    program = paddle.jit.load(str(SAVED / "softmax-0.1"))
+    padded, biased = program(tensor(scores), tensor(keeps, "bool"), tensor(bias))
+    assert_close(padded, Softmax(scores, keeps, causal=True).forward())
+    assert_close(biased, Softmax(scores, bias, scale=0.5).forward())

@@ -2,8 +2,6 @@
 // multiply by a scale, and store. Up to three parts of x do so in their own ways.
 #pragma once
 
-#include <functional>
-
 #include "custom_ops/kernels/angles.h"
 #include "custom_ops/kernels/types.h"
 
@@ -63,9 +61,6 @@ struct NormRotateParams {
   bool SeqIsOutermost() const { return parts[0].x_strides.seq > parts[0].x_strides.batch; }
   bool HasWeights() const { return parts[0].weight || parts[1].weight; }
 };
-
-// Gives float32 scratch on the kernels' device, which lives until the work is done.
-using Scratch = std::function<float*(int64_t count)>;
 
 // All need at least one element. Backward recomputes the norm. It adds up each weight's gradient in
 // float32, in an order that is the same from run to run.

@@ -3,12 +3,21 @@
 
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <type_traits>
 
 #ifdef __CUDACC__
 #define FUSED_ROPE_INLINE __host__ __device__ __forceinline__
 #else
 #define FUSED_ROPE_INLINE inline
+#endif
+
+#if defined(__CUDA_ARCH__)
+#define FUSED_ROPE_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)  // Its host pass knows neither spelling.
+#define FUSED_ROPE_UNROLL
+#else
+#define FUSED_ROPE_UNROLL _Pragma("GCC unroll 16")
 #endif
 
 struct CUstream_st;  // What cudaStream_t points to.
@@ -34,6 +43,17 @@ auto DispatchDType(DType dtype, Body&& body) {
   if (dtype == DType::kFloat32) return body(TypeTag<float>{});
   return body(TypeTag<double>{});
 }
+
+// For the kernels that compute in float32 only, and never get float64.
+template <typename Float16, typename BFloat16, typename Body>
+auto DispatchUpToFloat32(DType dtype, Body&& body) {
+  if (dtype == DType::kFloat16) return body(TypeTag<Float16>{});
+  if (dtype == DType::kBFloat16) return body(TypeTag<BFloat16>{});
+  return body(TypeTag<float>{});
+}
+
+// Gives float32 scratch on the kernels' device, which lives until the work is done.
+using Scratch = std::function<float*(int64_t count)>;
 
 template <typename To, typename From>
 FUSED_ROPE_INLINE To BitCast(const From& from) {

@@ -10,9 +10,6 @@
 namespace fused_rope {
 namespace {
 
-using Context = paddle::CustomOpKernelContext;
-using Dims = std::vector<int64_t>;
-using DTypes = std::vector<phi::DataType>;
 using GetOp = const NormOp& (*)();
 
 template <GetOp kOp>
@@ -29,11 +26,6 @@ void Backward(Context* context) {
     SetOutputs(context, NormBackward(kOp(), {all.begin(), gradients}, {gradients, all.end()},
                                      context->Attrs()));
   });
-}
-
-// Left unregistered, it would count as zero.
-void RefuseSecondDerivative(Context*) {
-  PADDLE_THROW(phi::errors::Unimplemented("rms_norm_rope and split_qkv have no second derivative"));
 }
 
 template <GetOp kOp>
@@ -57,18 +49,6 @@ template <GetOp kOp, typename T>
 std::vector<T> InferGradients(const std::vector<T>& inputs, const std::vector<std::vector<T>>&,
                               const Attributes&) {
   return {inputs.begin(), inputs.end() - kOp().outputs.size() - kOp().constants.size()};
-}
-
-using Names = std::vector<std::string>;
-
-Names Joined(Names first, const Names& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
-
-Names GradientsOf(Names names) {
-  for (std::string& name : names) name = paddle::Grad(name);
-  return names;
 }
 
 template <GetOp kOp>
@@ -103,10 +83,7 @@ void Register(int weights) {
   });
 #endif
 
-  paddle::OpMetaInfoBuilder(std::string(name), 2)
-      .Inputs({op.x_name})
-      .Outputs({paddle::New(paddle::Grad(op.x_name))})
-      .SetKernelFn(RefuseSecondDerivative);
+  RefuseSecondDerivative(name, op.x_name);
 }
 
 [[maybe_unused]] const bool kRegistered = [] {

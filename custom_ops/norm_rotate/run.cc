@@ -16,12 +16,10 @@ NormPlan CheckedPlan(const NormOp& op, const std::vector<Tensor>& inputs,
   const Tensor& x = inputs.at(0);
   Require(IfPresent(x), op.x_name, " must be a tensor that holds data, got none");
   RequireOnDeviceOf(x, op.x_name, x, op.x_name);
-  Require<TypeError>(x.dtype() == DataType::FLOAT16 || x.dtype() == DataType::BFLOAT16 ||
-                         x.dtype() == DataType::FLOAT32,
-                     op.x_name, " must be float16, bfloat16 or float32, got ", x.dtype());
+  const DType dtype = DTypeUpToFloat32(x, op.x_name);
   NormPlan plan = op.plan(inputs, attributes);
   NormRotateParams& params = plan.params;
-  params.dtype = FloatingDType(x, op.x_name);
+  params.dtype = dtype;
   params.x = DataOf(x);
   params.eps = AttributeAt<float>(attributes, kEps);
   params.scale = AttributeAt<float>(attributes, kScale);
@@ -85,10 +83,7 @@ std::vector<Tensor> NormBackward(const NormOp& op, const std::vector<Tensor>& in
   for (size_t i = 0; i < gradients.size(); ++i) {
     const Tensor& gradient = gradients[i];
     if (!gradient.defined() || !gradient.initialized()) continue;
-    RequireOnDeviceOf(x, op.x_name, gradient, "the gradient");
-    Require(gradient.dims() == shapes[i].dims && gradient.dtype() == x.dtype(), "the gradient of ",
-            op.outputs[i], " must have its shape, ", shapes[i], ", and dtype, got ",
-            Shape{gradient.dims()}, " of ", gradient.dtype());
+    RequireGradientLike(x, op.x_name, gradient, shapes[i], op.outputs[i]);
     params.parts[i].y = const_cast<void*>(DataOf(gradient));
   }
 
@@ -101,12 +96,7 @@ std::vector<Tensor> NormBackward(const NormOp& op, const std::vector<Tensor>& in
                                     : Zeros(weight.dims(), weight));
     params.parts[weights[i].first].weight_gradient = outputs.back().data();
   }
-  Tensor scratch;  // Paddle's allocator reuses it only after the stream's work so far.
-  const auto allocate_scratch = [&](int64_t count) {
-    scratch = Allocate({count}, DataType::FLOAT32, x.place());
-    return scratch.data<float>();
-  };
-  if (x.numel() > 0) device.RunBackward(params, allocate_scratch);
+  if (x.numel() > 0) device.RunBackward(params, ScratchOn(x.place()));
   return outputs;
 }
 

@@ -10,11 +10,8 @@
 
 #include "custom_ops/kernels/norm_rotate.h"
 #include "custom_ops/tensors.h"
-#include "paddle/utils/any.h"
 
 namespace fused_rope {
-
-using Attributes = std::vector<paddle::any>;
 
 constexpr int kMaxNormWidth = 32768;
 

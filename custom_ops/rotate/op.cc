@@ -11,10 +11,6 @@
 namespace fused_rope {
 namespace {
 
-using Context = paddle::CustomOpKernelContext;
-using Attributes = std::vector<paddle::any>;
-using Dims = std::vector<int64_t>;
-
 void Forward(Context* context) {
   WithPaddleErrors([&] {
     const Rotation rotation = Rotation::Parse(context->Attrs());
@@ -44,20 +40,18 @@ std::vector<Dims> InferShapes(const std::vector<Dims>& inputs,
   return {inputs.begin(), inputs.end() - kAngleInputs};
 }
 
-std::vector<phi::DataType> InferDTypes(const std::vector<phi::DataType>& inputs,
-                                       const std::vector<std::vector<phi::DataType>>&,
-                                       const Attributes&) {
+DTypes InferDTypes(const DTypes& inputs, const std::vector<DTypes>&, const Attributes&) {
   return {inputs.begin(), inputs.end() - kAngleInputs};
 }
 
-std::vector<std::string> Names(int operands, const std::string& suffix) {
-  std::vector<std::string> names;
+Names OperandNames(int operands, const std::string& suffix) {
+  Names names;
   for (int i = 0; i < operands; ++i) names.push_back(kOperandNames[i] + suffix);
   return names;
 }
 
-std::vector<std::string> InputNames(int operands, const std::string& suffix) {
-  std::vector<std::string> names = Names(operands, suffix);
+Names InputNames(int operands, const std::string& suffix) {
+  Names names = OperandNames(operands, suffix);
   for (const char* input : kAngleInputNames) names.push_back(paddle::Optional(input));
   return names;
 }
@@ -71,15 +65,16 @@ void Register(const std::string& name, int operands, int order, bool in_place) {
 
   paddle::OpMetaInfoBuilder op(std::string(name), order);
   op.Inputs(InputNames(operands, suffixes[order][0]))
-      .Outputs(Names(operands, suffixes[order][1]))
-      .Attrs(std::vector<std::string>(kRotationAttributes));
+      .Outputs(OperandNames(operands, suffixes[order][1]))
+      .Attrs(Names(kRotationAttributes));
   if (in_place && order == 0) {
     std::unordered_map<std::string, std::string> overwrites;
-    for (const std::string& operand : Names(operands, in)) overwrites[operand] = operand + out;
+    for (const std::string& operand : OperandNames(operands, in))
+      overwrites[operand] = operand + out;
     op.SetInplaceMap(std::move(overwrites))
         .SetKernelFn(ForwardInPlace)
         .SetInferShapeFn([](auto&, auto&, auto&) { return std::vector<Dims>{}; })
-        .SetInferDtypeFn([](auto&, auto&, auto&) { return std::vector<phi::DataType>{}; });
+        .SetInferDtypeFn([](auto&, auto&, auto&) { return DTypes{}; });
   } else {
     op.SetKernelFn(kernels[order]).SetInferShapeFn(InferShapes);
     SetInferDTypes(op, order, InferDTypes);

@@ -1,16 +1,20 @@
 """Fused rotary position embedding for PaddlePaddle."""
 
 from . import apex
+from .attention import SelfMultiheadAttention
 from .functional import fused_rotary_position_embedding
 from .layer import RotaryEmbedding
 from .norm import rms_norm_rope
 from .patching import patch
 from .positions import packed_positions, zigzag_positions
+from .softmax import masked_softmax_dropout
 
 __all__ = [
     "RotaryEmbedding",
+    "SelfMultiheadAttention",
     "apex",
     "fused_rotary_position_embedding",
+    "masked_softmax_dropout",
     "packed_positions",
     "patch",
     "rms_norm_rope",

@@ -54,6 +54,20 @@ def require_positive(name: str, value: object) -> float:
     return number
 
 
+def require_finite(name: str, value: object) -> float:
+    number = require_number(name, value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {value}")
+    return number
+
+
+def require_probability(name: str, value: object) -> float:
+    number = require_number(name, value)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return number
+
+
 def require_integer(name: str, value: object, least: int) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")

@@ -38,3 +38,8 @@ def taking_strided_gradients(output: Tensor) -> Tensor:
 
 def constant(x: Tensor | None) -> Tensor | None:
     return x if x is None or x.stop_gradient else x.detach()
+
+
+def contiguous(x: Tensor | None) -> Tensor | None:
+    """What a registered op would get."""
+    return x if x is None or x.is_contiguous() else x.contiguous()

@@ -96,17 +96,18 @@ def _has_entry_per_token(angles: Angles, seq: int) -> bool:
     return bool(table.shape[0 if table.ndim == 2 else 1] == seq)
 
 
-def global_positions(seq: int | Tensor) -> Tensor:
+def global_positions(seq: int | Tensor, descending: bool = False) -> Tensor:
     """As ids, for the rule to slice like the sequence."""
+    bounds = (seq - 1, -1, -1) if descending else (0, seq, 1)
     if paddle.in_dynamic_mode():
-        return _arange(seq, paddle.get_device())
-    return paddle.arange(seq, dtype="int64")
+        return _arange(bounds, paddle.get_device())
+    return paddle.arange(*bounds, dtype="int64")
 
 
-@functools.lru_cache(maxsize=8)
-def _arange(length: int, device: str) -> Tensor:
+@functools.lru_cache(maxsize=16)
+def _arange(bounds: tuple[int, int, int], device: str) -> Tensor:
     """`device` is the current one. Under a CUDA graph, paddle.arange would cache it unwritten."""
-    return paddle.to_tensor(np.arange(length, dtype=np.int64))
+    return paddle.to_tensor(np.arange(*bounds, dtype=np.int64))
 
 
 class _ZerosIfUnused(PyLayer):

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from ._arguments import dtype_name, require_number
-from ._autograd import wants_gradient
+from ._arguments import dtype_name, require_finite, require_number
+from ._autograd import contiguous, wants_gradient
 from ._distributed import require_sharding_rules, run_distributed, with_placeholders
 from ._library import native
 from ._registered import call, shapes_of
@@ -43,9 +43,8 @@ SPLIT_QKV = NormOp(
 def common_attributes(x: Tensor, eps: float, scale: float, out_dtype: object) -> dict[str, Any]:
     if not 0 <= require_number("eps", eps) < math.inf:
         raise ValueError(f"eps must be finite and not negative, got {eps}")
-    if not math.isfinite(require_number("scale", scale)):
-        raise ValueError(f"scale must be finite, got {scale}")
-    return {"eps": float(eps), "scale": float(scale), "out_dtype": _out_dtype(x, out_dtype)}
+    scale = require_finite("scale", scale)
+    return {"eps": float(eps), "scale": scale, "out_dtype": _out_dtype(x, out_dtype)}
 
 
 def _out_dtype(x: Tensor, out_dtype: object) -> str:
@@ -83,10 +82,7 @@ def run_norm_op(
     if op is SPLIT_QKV or distributed or not eager:
         native.check_norm_shapes(op.name, shapes_of(variables + constants), values)
     if eager and not recording and not distributed:
-        inputs = tuple(
-            x if x is None or x.is_contiguous() else x.contiguous() for x in variables + constants
-        )
-        return native.run_norm_op(op.name, inputs, values)
+        return native.run_norm_op(op.name, tuple(map(contiguous, variables + constants)), values)
 
     if eager:
         constants = tuple(x if x is None else x.detach() for x in constants)

@@ -42,6 +42,15 @@ def refuse_shards_under_jit(traced_as_distributed: bool) -> None:
         frame = frame.f_back
 
 
+def refuse_recompute_pass() -> None:
+    """For a random op. The pass of dist.to_static runs ops again without restoring generators."""
+    if "/auto_parallel/rc_" in paddle.base.framework._full_name_scope():
+        raise NotImplementedError(
+            "p must be 0 inside recompute under dist.to_static, where backward would draw "
+            "another mask. Move the call out of the recomputed part, or use eager mode."
+        )
+
+
 def _guard(function: Any) -> None:
     if "_perform_call" in vars(function):
         return

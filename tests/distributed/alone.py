@@ -5,10 +5,11 @@ import paddle
 import paddle.distributed as dist
 import pytest
 
-from fused_rope_paddle import RotaryEmbedding, apex, packed_positions
+from fused_rope_paddle import RotaryEmbedding, SelfMultiheadAttention, apex, packed_positions
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed.cases import assert_shard, check, check_without_traffic, shard
 from tests.distributed.norm_cases import check_norm_ops
+from tests.distributed.softmax_cases import check_softmax, check_softmax_without_traffic
 from tests.helpers import sample, tensor, values
 from tests.oracle import Rotation
 
@@ -28,6 +29,32 @@ def test_control_communication_raises():
 def test_nothing_is_sent(mesh):
     assert check_without_traffic(mesh) > 100
     check_norm_ops(mesh, has_peers=False)
+    check_softmax_without_traffic(mesh, has_peers=False)
+
+
+def test_control_sharded_keys_are_gathered():
+    with pytest.raises(RuntimeError, match="PADDLE_TRAINER_ENDPOINTS"):
+        check_softmax(LINE, "k", "b11k", has_peers=False)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_the_softmax_under_recompute(reentrant):
+    from paddle.distributed.fleet.utils import recompute
+
+    def again(function, *inputs):
+        return recompute(function, *inputs, use_reentrant=reentrant)
+
+    check_softmax(GRID, "bq", "b11k", has_peers=False, mask_dtype="bool", through=again)
+
+
+@pytest.mark.parametrize("rope", [None, RotaryEmbedding(8), RotaryEmbedding(8, layout="bhsd")])
+def test_attention_sharded_by_batch(rng, rope):
+    layer, where = SelfMultiheadAttention(16, 2, dropout=0.25, rope=rope), [dist.Shard(0)]
+    x, mask = sample(rng, (8, 5, 16)), tensor(rng.random((8, 5)) > 0.3, "bool")
+    paddle.seed(0)
+    whole = layer(tensor(x), mask, causal=True)
+    paddle.seed(0)
+    assert_shard(layer(shard(x, LINE, where), mask, causal=True), values(whole), LINE, where)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed.auto_parallel.static.dist_input_spec import DistributedInputSpec
 
-from fused_rope_paddle import RotaryEmbedding, rms_norm_rope
+from fused_rope_paddle import RotaryEmbedding, masked_softmax_dropout, rms_norm_rope
 from tests.distributed.cases import (
     HEAD_DIM,
     LAYER_SOURCES,
@@ -17,6 +17,7 @@ from tests.distributed.cases import (
     shard,
 )
 from tests.helpers import in_layout, sample, tensor, values
+from tests.softmax_cases import SEED, expect
 
 MESH = dist.ProcessMesh(np.arange(8).reshape(2, 4))
 COLLECTIVES = {
@@ -147,3 +148,38 @@ def test_nor_have_the_norm_ops(rng, op):
         np.testing.assert_allclose(
             local, values(shard(whole, MESH, where)._local_value()), atol=1e-4
         )
+
+
+@pytest.mark.parametrize("kind", ["masked", "biased"])
+def test_nor_has_the_softmax(rng, kind):
+    x, bias, scale, label = sample(rng, (4, 4, 2, 15, 16))
+    where, keeps = placements("bq", "bhqk"), rng.random((4, 16)) > 0.25
+    padding = tensor(keeps, "bool")
+
+    def call(scores, bias):
+        mask = bias if kind == "biased" else padding
+        return masked_softmax_dropout(scores, mask, p=0.25, causal=True), bias
+
+    batch = [shard(t, MESH, where) for t in (scale, label)]
+    program = training_program(Model(call, [x, bias], where), batch)
+    assert f"custom_op.fused_{kind}_softmax_dropout_grad" in op_names(program)
+    assert not op_names(program) & COLLECTIVES
+
+    softmax = expect(x * scale, bias * scale if kind == "biased" else keeps, p=0.25, causal=True)
+    of_x, of_bias = softmax.backward(label)
+    of_bias = 2 * label + (of_bias if kind == "biased" else 0)
+    expected = [(softmax.forward() + 2 * bias * scale) * label]
+    expected += [x - scale * of_x, bias - scale * of_bias]
+    paddle.seed(SEED)
+    actual = [program(*batch), *(program.state_dict("param")[n]._local_value() for n in "qk")]
+    for local, whole in zip(actual, expected, strict=True):
+        np.testing.assert_allclose(local, shard(whole, MESH, where)._local_value(), atol=2e-5)
+
+
+def test_dropout_refuses_a_recomputation_that_would_draw_again(rng):
+    def call(scores, other):
+        return dist.fleet.utils.recompute(lambda x: masked_softmax_dropout(x, p=0.5), scores), other
+
+    x, where = sample(rng, (4, 2, 8, 8)), placements("bq", "bhqk")
+    with pytest.raises(NotImplementedError, match="p must be 0 inside recompute"):
+        training_program(Model(call, [x, x], where), [shard(x, MESH, where)] * 2)

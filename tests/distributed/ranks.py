@@ -7,6 +7,7 @@ import paddle.distributed as dist
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed.cases import SOURCES, check, check_without_traffic, shard
 from tests.distributed.norm_cases import check_norm_ops
+from tests.distributed.softmax_cases import check_softmax, check_softmax_without_traffic
 from tests.helpers import assert_close, sample, tensor, values
 from tests.oracle import Rotation
 
@@ -61,6 +62,8 @@ def main():
     time_major_q_by_sequence_and_k_by_heads(line)
     partial_input(line)
     check_norm_ops(line, has_peers=True)
+    check_softmax_without_traffic(line, has_peers=True)
+    check_softmax(line, "k", "b11k", has_peers=True)
     for source in SOURCES:
         check(line, ["d", "d"], source, expected=["-", "-"])
         check(line, ["-", "s"], source, expected=["-", "-"])
@@ -70,6 +73,7 @@ def main():
         grid = dist.ProcessMesh(np.arange(ranks).reshape(2, -1))
         check_without_traffic(grid)
         check_norm_ops(grid, has_peers=True)
+        check_softmax_without_traffic(grid, has_peers=True)
         check(grid, ["sd", "sh"], expected=["s-", "sh"])
         check(grid, ["sh", "s-", "sh"], heads=(4, 1, 3), shape=(3, 7))
     dist.barrier()

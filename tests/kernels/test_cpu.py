@@ -10,6 +10,7 @@ from tests.oracle import Rotation
 DIGEST = """
 import hashlib, numpy as np, paddle
 from fused_rope_paddle import fused_rotary_position_embedding as rope, rms_norm_rope
+from fused_rope_paddle import masked_softmax_dropout
 from fused_rope_paddle._library import native
 from tests.helpers import DTYPES, sample, tensor
 
@@ -22,6 +23,11 @@ for dtype in DTYPES:
 x, table, weight = (tensor(sample(rng, s), grad=True) for s in [(999, 30, 76), (999, 1, 76), 76])
 out = rms_norm_rope(x, table, table, weight)
 for result in (out, *paddle.grad([out], [x, weight], [x.detach()])):
+    digest.update(result.numpy().tobytes())
+x, bias = (tensor(sample(rng, s), grad=True) for s in [(3, 9, 333, 203), (3, 203)])
+paddle.seed(0)
+out = masked_softmax_dropout(x, bias, p=0.1, causal=True)
+for result in (out, *paddle.grad([out], [x, bias], [x.detach()])):
     digest.update(result.numpy().tobytes())
 print(native.cpu_threads(), native.cpu_uses_avx2(), digest.hexdigest())
 """

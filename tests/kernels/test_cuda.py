@@ -6,10 +6,16 @@ import pytest
 from paddle.device import cuda
 from paddle.device.cuda.graphs import CUDAGraph
 
-from fused_rope_paddle import RotaryEmbedding, packed_positions, rms_norm_rope
+from fused_rope_paddle import (
+    RotaryEmbedding,
+    masked_softmax_dropout,
+    packed_positions,
+    rms_norm_rope,
+)
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.helpers import assert_close, gradients_of, sample, tensor
-from tests.oracle import RmsNorm, Rotation
+from tests.oracle import RmsNorm, Rotation, Softmax, dropout
+from tests.softmax_cases import SEED, assert_close_by_rows, expect
 from tests.split_cases import Split
 
 pytestmark = pytest.mark.gpu
@@ -154,6 +160,78 @@ def test_split_qkv_is_one_kernel_and_saves_only_its_inputs(rng, tmp_path):
     for out, expected in zip(outputs, case.outputs, strict=True):
         assert_close(out, expected)
     assert_one_kernel(graph, tmp_path)
+
+
+@pytest.mark.pooled
+@pytest.mark.parametrize("grad", [False, True])
+def test_the_softmax_is_one_kernel_and_its_dropout_refuses_a_graph(rng, tmp_path, grad):
+    scores, keeps = sample(rng, (2, 3, 4, 64)), rng.random((2, 64)) > 0.25
+    inputs = tensor(scores, grad=grad), tensor(keeps, "bool")
+    graph = CUDAGraph()
+    graph.capture_begin()
+    with pytest.raises(ValueError, match="every replay would drop the same elements"):
+        masked_softmax_dropout(*inputs, p=0.1)
+    out = masked_softmax_dropout(*inputs, p=0.1, training=False)
+    graph.capture_end()
+    graph.replay()
+    assert_close_by_rows(out, expect(scores, keeps).forward())
+    assert_one_kernel(graph, tmp_path)
+
+
+@pytest.mark.pooled
+def test_the_softmax_saves_only_its_inputs_and_a_seed(rng):
+    scores = tensor(sample(rng, (2, 8, 64, 512)), grad=True)
+    before = cuda.memory_allocated()
+    first = masked_softmax_dropout(scores, p=0.1)
+    root = _Root.apply(first)
+    del first
+    assert 0 < cuda.memory_allocated() - before <= 512
+    assert not root.stop_gradient
+
+
+class _Root(paddle.autograd.PyLayer):
+    """Keeps a tensor's history alive, and not its data."""
+
+    @staticmethod
+    def forward(ctx, _):
+        return tensor([1.0])
+
+
+def test_the_softmax_on_another_stream_and_under_recompute(rng):
+    from paddle.distributed.fleet.utils import recompute
+
+    scores, g = sample(rng, (2, 2, 8, 256, 512))
+    leaf, stream = tensor(scores, grad=True), paddle.device.Stream()
+    paddle.seed(SEED)
+    with paddle.device.stream_guard(stream):
+        out = recompute(lambda x: masked_softmax_dropout(x, p=0.5), leaf)
+        out.backward(tensor(g))
+    stream.synchronize()
+    assert_close_by_rows(out, expect(scores, p=0.5).forward())
+    assert_close_by_rows(leaf.grad, expect(scores, p=0.5).backward(g)[0], noise=128)
+
+
+@pytest.mark.huge
+@pytest.mark.parametrize("keys", [4096, 4099])
+def test_the_softmax_past_2_to_the_31_elements(rng, keys):
+    rows, period = 524_289, 1021
+    if cuda.get_device_properties().total_memory < 20 * 2**30:
+        pytest.skip("needs 20 GiB of GPU memory")
+    pattern = sample(rng, (period, keys), "float16")
+    x = np.tile(pattern.astype(np.float16), (rows // period + 1, 1))[None, None, :rows]
+    x = paddle.to_tensor(x, stop_gradient=False)
+    bias = x.detach()
+    bias.stop_gradient = False
+    paddle.seed(SEED)
+    out = masked_softmax_dropout(x, bias, p=0.25, scale=0.5)
+    results = out, *gradients_of([out], [x, bias], [x.detach()])
+
+    chosen = np.r_[0, 262_143:262_146, rows - 3 : rows]
+    some = pattern[None, None, chosen % period]
+    kept = dropout(x.shape, 0.25, SEED, rows=np.ix_([0], [0], chosen))
+    softmax = Softmax(some, some, 0.5, dropout=kept)
+    for actual, expected in zip(results, (softmax.forward(), *softmax.backward(some)), strict=True):
+        assert_close_by_rows(tensor(actual.numpy()[:, :, chosen], "float16"), expected, noise=128)
 
 
 def test_a_tensor_on_another_gpu(rng):

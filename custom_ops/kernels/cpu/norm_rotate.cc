@@ -3,10 +3,9 @@
 
 #include <algorithm>
 #include <array>
-#include <numeric>
 
 #include "custom_ops/kernels/cpu/coefficients.h"
-#include "custom_ops/kernels/cpu/elements.h"
+#include "custom_ops/kernels/cpu/floats.h"
 #include "custom_ops/kernels/cpu/runtime.h"
 
 namespace fused_rope::cpu {
@@ -15,31 +14,7 @@ namespace {
 // Weight gradients are summed in this many runs of tokens, however many threads there are.
 constexpr int64_t kMaxRuns = 64;
 
-using Floats = std::vector<float>;
-
-// In a fixed number of lanes, so that it vectorises and gives the same bits on every CPU.
-float MeanOfProducts(const Floats& a, const Floats& b) {
-  constexpr size_t kLanes = 32;
-  std::array<float, kLanes> sums{};
-  size_t i = 0;
-  for (; i + kLanes <= a.size(); i += kLanes) {
-    for (size_t lane = 0; lane < kLanes; ++lane) sums[lane] += a[i + lane] * b[i + lane];
-  }
-  for (; i < a.size(); ++i) sums[i % kLanes] += a[i] * b[i];
-  return std::accumulate(sums.begin(), sums.end(), 0.0f) / a.size();
-}
-
-template <typename T>
-void Widen(const void* from, int64_t offset, Floats& to) {
-  const T* elements = static_cast<const T*>(from) + offset;
-  for (size_t i = 0; i < to.size(); ++i) to[i] = static_cast<float>(elements[i]);
-}
-
-template <typename T>
-void Narrow(const Floats& from, void* to, int64_t offset) {
-  T* elements = static_cast<T*>(to) + offset;
-  for (size_t i = 0; i < from.size(); ++i) Assign(elements[i], from[i]);
-}
+float MeanOfProducts(const Floats& a, const Floats& b) { return SumOfProducts(a, b) / a.size(); }
 
 // One thread's work on a run of tokens.
 template <typename T, Pairing kPairing>
@@ -123,12 +98,10 @@ class Worker {
 // Calls `body` with the TypeTags of the data and of its Worker.
 template <typename Body>
 void WithWorker(const NormRotateParams& params, Body&& body) {
-  DispatchDType<Float16, BFloat16>(params.dtype, [&](auto tag) {
+  DispatchUpToFloat32<Float16, BFloat16>(params.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    if constexpr (!std::is_same_v<T, double>) {
-      params.pairing == Pairing::kHalf ? body(tag, TypeTag<Worker<T, Pairing::kHalf>>{})
-                                       : body(tag, TypeTag<Worker<T, Pairing::kAdjacent>>{});
-    }
+    params.pairing == Pairing::kHalf ? body(tag, TypeTag<Worker<T, Pairing::kHalf>>{})
+                                     : body(tag, TypeTag<Worker<T, Pairing::kAdjacent>>{});
   });
 }
 

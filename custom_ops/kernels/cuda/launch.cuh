@@ -9,6 +9,9 @@
 
 namespace fused_rope::cuda {
 
+constexpr int kWarpThreads = 32;
+constexpr unsigned kWholeWarp = 0xffffffff;
+
 // Every kernel that LaunchKernel starts must call this before it touches global memory.
 __device__ inline void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900

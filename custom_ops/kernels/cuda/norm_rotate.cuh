@@ -14,7 +14,6 @@
 
 namespace fused_rope::cuda {
 
-constexpr int kWarpThreads = 32;
 constexpr int kMaxLanes = 512;
 constexpr int kMaxSharedBytes = 32 << 10;
 
@@ -107,7 +106,7 @@ __device__ void SumOverHead(float (&sums)[kCount]) {
 #pragma unroll
   for (int step = 1; step < kWarpThreads; step *= 2) {
     if (step >= blockDim.x) return;
-    for (float& sum : sums) sum += __shfl_xor_sync(0xffffffff, sum, step);
+    for (float& sum : sums) sum += __shfl_xor_sync(kWholeWarp, sum, step);
   }
   if (blockDim.x == kWarpThreads) return;
   __shared__ float of_warps[kCount][kMaxLanes / kWarpThreads];
@@ -162,23 +161,21 @@ __device__ void RotateValues(float (&values)[2 * Layout::kWidth],
 // Calls `body` with the TypeTag of the data, a SlotLayout, and the TypeTag of its coefficients.
 template <typename Body>
 void WithNormKernel(const NormRotateParams& params, Body&& body) {
-  DispatchDType<__half, __nv_bfloat16>(params.dtype, [&](auto tag) {
+  DispatchUpToFloat32<__half, __nv_bfloat16>(params.dtype, [&](auto tag) {
     using T = typename decltype(tag)::Type;
-    if constexpr (!std::is_same_v<T, double>) {
-      // Every stride is a multiple of head_dim, so only the addresses are in doubt.
-      const auto fits = [&](auto width) {
-        constexpr int kWidth = decltype(width)::value;
-        constexpr Strides kDense{0, 0, 0, 1};
-        bool aligned = IsAligned<T, kWidth>(params.x, kDense);
-        for (const Part& part : params.parts) {
-          aligned = aligned && IsAligned<T, kWidth>(part.y, kDense) &&
-                    IsAligned<float, kWidth>(part.weight, kDense);
-        }
-        return aligned;
-      };
-      WithWidestSlots<T>(params, fits,
-                         [&](auto layout, auto coefficients) { body(tag, layout, coefficients); });
-    }
+    // Every stride is a multiple of head_dim, so only the addresses are in doubt.
+    const auto fits = [&](auto width) {
+      constexpr int kWidth = decltype(width)::value;
+      constexpr Strides kDense{0, 0, 0, 1};
+      bool aligned = IsAligned<T, kWidth>(params.x, kDense);
+      for (const Part& part : params.parts) {
+        aligned = aligned && IsAligned<T, kWidth>(part.y, kDense) &&
+                  IsAligned<float, kWidth>(part.weight, kDense);
+      }
+      return aligned;
+    };
+    WithWidestSlots<T>(params, fits,
+                       [&](auto layout, auto coefficients) { body(tag, layout, coefficients); });
   });
 }
 

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <tuple>
 #include <type_traits>
 
 #include "custom_ops/kernels/types.h"
@@ -22,6 +23,12 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector {
   T elements[kWidth];
 
   __device__ Real operator[](int i) const { return static_cast<Real>(elements[i]); }
+
+  // Zeroes each element whose bit is clear.
+  __device__ void KeepOnly(uint32_t bits) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) elements[i] = bits >> i & 1 ? elements[i] : T{};
+  }
 
   __device__ static Vector Rounded(const Real* values) {
     Vector result;
@@ -45,6 +52,13 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector<T, kWidth, true> {
     }
   }
 
+  __device__ void KeepOnly(uint32_t bits) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      if (!(bits >> i & 1)) words[i / 2] &= i % 2 ? 0x0000ffffu : 0xffff0000u;
+    }
+  }
+
   __device__ static Vector Rounded(const float* values) {
     Vector result;
 #pragma unroll
@@ -59,6 +73,14 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector<T, kWidth, true> {
   }
 };
 
+// Booleans are tested where they lie in their words.
+template <int kWidth>
+struct alignas(kWidth) Vector<bool, kWidth, false> {
+  std::conditional_t<kWidth == 1, uint8_t, uint32_t> words[CeilDiv(kWidth, 4)];
+
+  __device__ bool operator[](int i) const { return words[i / 4] & 0xffu << i % 4 * 8; }
+};
+
 // Whether every head of a tensor can be read as vectors.
 template <typename T, int kWidth>
 bool IsAligned(const void* data, const Strides& strides) {
@@ -67,9 +89,8 @@ bool IsAligned(const void* data, const Strides& strides) {
 }
 
 template <int kBytes>
-using AccessType = std::conditional_t<
-    kBytes == 16, uint4,
-    std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
+using AccessType = std::tuple_element_t<(kBytes > 1) + (kBytes > 2) + (kBytes > 4) + (kBytes > 8),
+                                        std::tuple<uint8_t, uint16_t, uint32_t, uint2, uint4>>;
 
 // Built-in vector types, because the compiler is free to split the copy of a struct.
 template <typename V>
