@@ -53,6 +53,8 @@ py::tuple ToPython(const std::vector<Tensor>& tensors) {
 
 using DimsList = std::vector<std::optional<std::vector<int64_t>>>;
 
+using fused_rope::ShapesOf;
+
 Shapes ShapesOf(const DimsList& inputs) {
   Shapes shapes;
   for (const auto& dims : inputs) {
@@ -120,6 +122,7 @@ py::tuple RunNormOp(const std::string& name, const py::tuple& inputs, const py::
   std::vector<Tensor> tensors = TensorsOf({inputs});
   {
     const py::gil_scoped_release unlocked;
+    op.check(ShapesOf(tensors), attributes);  // They are whole, and the plan would take shards.
     tensors = NormForward(op, tensors, attributes);
   }
   return ToPython(tensors);

@@ -13,6 +13,9 @@ from paddle import Tensor
 
 from ._library import native
 
+_transpose = paddle._C_ops.transpose
+_SAME_ORDER = [0, 1, 2, 3]
+
 
 def wants_gradient(tensors: Sequence[Tensor]) -> bool:
     for tensor in tensors:
@@ -29,15 +32,16 @@ def disguised(x: Tensor | None) -> Tensor | None:
 
 def taking_strided_gradients(output: Tensor) -> Tensor:
     """The op's output as the caller may have it. The caller's hooks never see the disguise."""
-    if 0 in output.shape:  # Paddle 2.6 drops an empty gradient, and its transpose then crashes.
+    shape = output.shape
+    if 0 in shape:  # Paddle 2.6 drops an empty gradient, and its transpose then crashes.
         return output
-    output.register_hook(disguised)
+    output._register_grad_hook(disguised)  # register_hook also makes a handle, which is slow.
     # The same memory, one step further along the graph. Gradients pass this as they lie.
-    return paddle._C_ops.transpose(output, list(range(output.ndim)))
+    return _transpose(output, _SAME_ORDER[: len(shape)])
 
 
-def constant(x: Tensor | None) -> Tensor | None:
-    return x if x is None or x.stop_gradient else x.detach()
+def without_gradients(tensors: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    return tuple([x if x is None or x.stop_gradient else x.detach() for x in tensors])
 
 
 def contiguous(x: Tensor | None) -> Tensor | None:

@@ -22,6 +22,13 @@ from ._signature import Angles, Attributes, seq_dim
 _ONE_AT_A_TIME = "on distributed tensors, {} needs a call with one output"
 
 
+def any_distributed(tensors: Iterable[Tensor | None]) -> bool:
+    for x in tensors:  # noqa: SIM110  A generator would take four times as long.
+        if x is not None and hasattr(x, "is_dist") and x.is_dist():
+            return True
+    return False
+
+
 def require_sharding_rules() -> None:
     if not HAS_SHARDING_RULES:
         raise NotImplementedError(
@@ -47,8 +54,8 @@ def prepare_angles(operands: tuple[Tensor, ...], angles: Angles, attributes: Att
 
 
 def run_distributed(
-    op: Callable[..., tuple[Tensor, ...]], inputs: Sequence[Tensor]
-) -> tuple[Tensor, ...]:
+    op: Callable[..., Sequence[Tensor]], inputs: Sequence[Tensor]
+) -> Sequence[Tensor]:
     """Calls a registered op on its differentiable inputs."""
     recording = wants_gradient(inputs)
     # Aliases where they can be: Paddle makes plain inputs distributed, and ignores no_grad.

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import Tensor
 
 from ._autograd import disguised, taking_strided_gradients, wants_gradient
-from ._distributed import prepare_angles, run_distributed
+from ._distributed import any_distributed, prepare_angles, run_distributed
 from ._library import native
 from ._registered import run_op
 from ._signature import OPERAND_NAMES, Angles, Attributes
@@ -24,10 +26,10 @@ def rotate_in_place(operands: tuple[Tensor, ...], angles: Angles, attributes: At
             if x.is_leaf and not x.stop_gradient:
                 raise ValueError(f"{name} must not be a leaf that wants a gradient, got one")
 
-    def overwrite(*inputs: Tensor) -> tuple[Tensor, ...]:
-        return run_op(inputs, angles, attributes, in_place=True)
+    def overwrite(*inputs: Tensor) -> Sequence[Tensor]:
+        return run_op(inputs, angles, attributes, "_inplace")
 
-    if any(x is not None and x.is_dist() for x in operands + angles):
+    if any_distributed(operands + angles):
         angles = prepare_angles(operands, angles, attributes)
         _require_no_resharding(operands, attributes.layout)
         histories = run_distributed(overwrite, operands)

@@ -2,46 +2,53 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
+from paddle.base.framework import OpProtoHolder
 from paddle.base.layer_helper import LayerHelper
 from paddle.framework import in_dynamic_or_pir_mode
 
 from ._library import native
-from ._signature import OPERAND_NAMES, Angles, Attributes
+from ._signature import Angles, Attributes
 
 _run_custom_op = getattr(paddle._C_ops, "_run_custom_op", paddle.base.core.eager._run_custom_op)
-_ANGLE_INPUTS = [f"{name}@OPTIONAL" for name in Angles._fields]
+_ROTATIONS = {1: "fused_rope_q", 2: "fused_rope_qk", 3: "fused_rope_qkv"}
 
 
 def call(
-    op: str, inputs: dict[str, Tensor | None], attributes: dict[str, Any], outputs: dict[str, Any]
-) -> tuple[Tensor, ...]:
-    """Each mapping is in the op's own order. `outputs` holds dtypes."""
-    if in_dynamic_or_pir_mode():
-        return tuple(_run_custom_op(op, *inputs.values(), *attributes.values()))
-    helper = LayerHelper(op)  # The static graph of Paddle 2.6.
-    made = {name: helper.create_variable_for_type_inference(x) for name, x in outputs.items()}
-    given = {name: x for name, x in inputs.items() if x is not None}
-    helper.append_op(type=op, inputs=given, outputs=made, attrs=attributes)
-    return tuple(made.values())
+    op: str, inputs: tuple[Tensor | None, ...], attributes: tuple[object, ...]
+) -> Sequence[Tensor]:
+    """Both are in the op's own order."""
+    if not in_dynamic_or_pir_mode():
+        return _append_to_legacy_program(op, inputs, attributes)
+    outputs: list[Tensor] = _run_custom_op(op, *inputs, *attributes)
+    return outputs
+
+
+def _append_to_legacy_program(
+    op: str, inputs: tuple[Tensor | None, ...], attributes: tuple[object, ...]
+) -> Sequence[Tensor]:
+    """The static graph of Paddle 2.6, which wants names. It infers the outputs' dtypes itself."""
+    declared, helper = OpProtoHolder.instance().get_op_proto(op), LayerHelper(op)
+    given = {x.name: y for x, y in zip(declared.inputs, inputs, strict=True) if y is not None}
+    made = {x.name: helper.create_variable_for_type_inference("float32") for x in declared.outputs}
+    named = {x.name: y for x, y in zip(declared.attrs, attributes, strict=False)}  # Then Paddle's.
+    helper.append_op(type=op, inputs=given, outputs=made, attrs=named)
+    return list(made.values())
 
 
 def run_op(
-    operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes, in_place: bool = False
-) -> tuple[Tensor, ...]:
-    named = dict(zip(OPERAND_NAMES, operands, strict=False))
-    dim = attributes.layout.index("h")
-    # The op itself refuses a wrong rank.
-    heads = [shape[dim] if len(shape := x.shape) > dim else 0 for x in operands]
-    return call(
-        f"fused_rope_{''.join(named)}{'_inplace' if in_place else ''}",
-        named | dict(zip(_ANGLE_INPUTS, angles, strict=True)),
-        attributes._asdict() | {"heads": heads},
-        {f"{name}_out": x.dtype for name, x in named.items()},
-    )
+    operands: tuple[Tensor, ...],
+    angles: tuple[Tensor | None, ...],
+    attributes: Attributes,
+    suffix: str = "",
+) -> Sequence[Tensor]:
+    dim, heads = attributes.layout.index("h"), []
+    for x in operands:  # The op itself refuses a wrong rank.
+        heads.append(shape[dim] if len(shape := x.shape) > dim else 0)
+    return call(_ROTATIONS[len(operands)] + suffix, operands + angles, (*attributes, heads))
 
 
 def check_shapes(operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes) -> None:

@@ -2,10 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import paddle
 from paddle import Tensor
 
-from ._distributed import global_positions, require_sharding_rules, with_placeholders
+from ._distributed import (
+    any_distributed,
+    global_positions,
+    require_sharding_rules,
+    with_placeholders,
+)
 from ._registered import check_shapes, run_op
 from ._signature import Angles, Attributes, seq_dim
 from ._to_static import refuse_shards_under_jit
@@ -13,9 +20,9 @@ from ._to_static import refuse_shards_under_jit
 
 def rotate_static(
     operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes
-) -> tuple[Tensor, ...]:
+) -> Sequence[Tensor]:
     check_shapes(operands, angles, attributes)
-    distributed = any(map(is_distributed, operands + angles))
+    distributed = any_distributed(operands + angles)
     refuse_shards_under_jit(distributed)
     if distributed:
         require_sharding_rules()
@@ -25,10 +32,6 @@ def rotate_static(
             angles = angles._replace(position_ids=global_positions(seq))
         angles = Angles(*with_placeholders(angles))
     return run_op(operands, angles, attributes)
-
-
-def is_distributed(x: Tensor | None) -> bool:
-    return x is not None and hasattr(x, "is_dist") and bool(x.is_dist())
 
 
 def extent(x: Tensor, dim: int) -> int | Tensor:

@@ -19,13 +19,13 @@ from ._arguments import (
 )
 from ._config import arguments_from_config
 from ._dispatch import rotate
-from ._distributed import global_positions
+from ._distributed import any_distributed, global_positions
 from ._frequencies import Frequencies
 from ._in_place import rotate_in_place
 from ._norm_ops import SPLIT_QKV, common_attributes, run_norm_op
 from ._scaling import Floats, make_spectrum, scheme_of
 from ._signature import LAYOUTS, PAIRINGS, Angles, Attributes, float_bits, seq_dim
-from ._static import extent, is_distributed
+from ._static import extent
 from ._to_static import unified
 
 _NAMES = {"position_ids": "positions", "offset": "positions"}
@@ -161,30 +161,32 @@ class RotaryEmbedding(paddle.nn.Layer):
         Returns:
             Contiguous q, k and v in the layer's layout.
         """
-        weights = {name: x for name, x in (("q", q_weight), ("k", k_weight)) if x is not None}
         require_tensor("qkv", qkv)
-        for name, weight in weights.items():
-            require_tensor(f"{name}_weight", weight)
-        if qkv.ndim != len(self.layout) - 1:
-            rank = len(self.layout) - 1
+        variables, normalised = [qkv], ""
+        for name, weight in (("q_weight", q_weight), ("k_weight", k_weight)):
+            if weight is not None:
+                require_tensor(name, weight)
+                variables.append(weight)
+                normalised += name[0]
+        rank = len(self.layout) - 1
+        if qkv.ndim != rank:
             raise ValueError(f"qkv must have {rank} dimensions, got shape {list(qkv.shape)}")
         seq = seq_dim(self.layout.replace("h", ""))
         angles, rotation = self._rotation(qkv, seq, positions, self.rotary_start)
         ids = angles.position_ids
-        if ids is None and is_distributed(qkv):
+        if ids is None and any_distributed((qkv,)):
             ids = global_positions(extent(qkv, seq))
-        attributes = common_attributes(qkv, eps, scale, out_dtype) | {
-            "packing": require_choice("packing", packing, ("concat", "grouped")),
-            "normalised": "".join(weights),
-            "num_heads": require_integer("num_heads", num_heads, 1),
-            "num_kv_heads": require_integer("num_kv_heads", num_kv_heads, 1),
-            "head_dim": self.head_dim,
-            **rotation._asdict(),
-        }
-        del attributes["transposed"]
+        attributes = (
+            *common_attributes(qkv, eps, scale, out_dtype),
+            require_choice("packing", packing, ("concat", "grouped")),
+            normalised,
+            require_integer("num_heads", num_heads, 1),
+            require_integer("num_kv_heads", num_kv_heads, 1),
+            self.head_dim,
+            *rotation[:-1],  # All but `transposed`.
+        )
         try:
-            variables = (qkv, *weights.values())
-            q, k, v = run_norm_op(SPLIT_QKV, variables, (angles.frequencies, ids), attributes)
+            q, k, v = run_norm_op(SPLIT_QKV, (*variables,), (angles.frequencies, ids), attributes)
         except (TypeError, ValueError) as error:
             rename_arguments(error, _NAMES)
             raise

@@ -35,9 +35,14 @@ def rms_norm_rope(
         out_dtype: x's dtype, or for inference float8_e4m3fn, which saturates at 448.
         scale: Multiplies the result before it is rounded.
     """
-    variables = {"x": x} if weight is None else {"x": x, "weight": weight}
-    for name, value in (variables | {"cos": cos, "sin": sin}).items():
-        require_tensor(name, value)
-    attributes = common_attributes(x, eps, scale, out_dtype)
-    attributes["pairing"] = require_choice("pairing", pairing, PAIRINGS)
-    return run_norm_op(RMS_NORM_ROPE, tuple(variables.values()), (cos, sin), attributes)[0]
+    require_tensor("x", x)
+    require_tensor("cos", cos)
+    require_tensor("sin", sin)
+    if weight is not None:
+        require_tensor("weight", weight)
+    attributes = (
+        *common_attributes(x, eps, scale, out_dtype),
+        require_choice("pairing", pairing, PAIRINGS),
+    )
+    variables = (x,) if weight is None else (x, weight)
+    return run_norm_op(RMS_NORM_ROPE, variables, (cos, sin), attributes)[0]

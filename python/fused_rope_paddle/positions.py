@@ -24,8 +24,7 @@ def packed_positions(cu_seqlens: Tensor, num_tokens: int) -> Tensor:
     require_tensor("cu_seqlens", cu_seqlens)
     if paddle.in_dynamic_mode() or not is_tensor(num_tokens):  # A program may leave it open.
         num_tokens = require_integer("num_tokens", num_tokens, 0)
-    inputs = {"cu_seqlens": cu_seqlens, "tokens": paddle.empty([num_tokens, 0])}
-    return call("fused_rope_packed_positions", inputs, {}, {"positions": "int64"})[0]
+    return call("fused_rope_packed_positions", (cu_seqlens, paddle.empty([num_tokens, 0])), ())[0]
 
 
 @unified
