@@ -7,7 +7,7 @@ IN_VENV := . $(VENV)/bin/activate &&
 PIP := $(IN_VENV) pip install --quiet
 SOURCES = $(shell find custom_ops spmd_rules benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 
-.PHONY: build test test-peers demo generate lint format check-cuda clean
+.PHONY: build test test-peers demo generate bench lint format check-cuda clean
 
 build: $(VENV)/ready
 	$(IN_VENV) python setup.py --quiet build_ext --inplace
@@ -25,6 +25,9 @@ demo: build
 
 generate: build
 	$(IN_VENV) python -m examples.generate
+
+bench: build
+	$(IN_VENV) python -m benchmarks $(BENCH_ARGS)
 
 lint: $(VENV)/ready
 	$(IN_VENV) ruff check

@@ -1,4 +1,4 @@
-"""Times the ops on the GPU beside a device copy and the peers that are installed.
+"""Times the ops beside a copy and the peers that are installed, and holds them to their targets.
 
 Each result is checked before it is timed. docs/performance.md gives the method.
 """
@@ -9,30 +9,44 @@ import argparse
 import dataclasses
 import functools
 import gc
+import importlib.metadata
 import json
+import os
 import subprocess
-import sys
+from collections.abc import Iterable
 from pathlib import Path
+from typing import TypeVar
 
 import paddle
 
-from benchmarks import memory, norm, rope, torch_gpu
+import fused_rope_paddle
+from benchmarks import chart, cpu, gpu, host, memory, norm, rope, softmax, targets, torch_gpu
 from benchmarks.nvcc import BUILD, ROOT
 from benchmarks.results import HEADER, Job, Row
 from benchmarks.rope_cases import Case, cases
 from benchmarks.rope_peers import Peer, find_peers
 
+GPU_GROUPS = [*dict.fromkeys(case.group for case in cases()), "norm", "softmax", "memory"]
+GROUPS = [*GPU_GROUPS, "cpu", "host"]
+_Line = TypeVar("_Line", memory.Usage, host.Call, targets.Verdict)
 
-def describe_run() -> dict[str, object]:
+
+def describe_run(commit: str | None) -> dict[str, object]:
     def output_of(*command: str) -> str:
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
-    return {
-        "card": paddle.device.cuda.get_device_name(),
+    run = {
+        "commit": commit or output_of("git", "describe", "--always", "--dirty") or None,
+        "version": fused_rope_paddle.__version__,
         "paddle": paddle.version.full_version,
-        "nvcc": output_of("nvcc", "--version").splitlines()[-1],
-        "commit": output_of("git", "describe", "--always", "--dirty") or None,
+        "cpus": len(os.sched_getaffinity(0)),
     }
+    if gpu.is_available():
+        run["card"] = paddle.device.cuda.get_device_name()
+        run["nvcc"] = output_of("nvcc", "--version").splitlines()[-1]
+    for peer in ("torch", "flashinfer-python", "liger-kernel"):
+        run[peer] = next((x.version for x in importlib.metadata.distributions(name=peer)), None)
+    return run
 
 
 def measure_rotation(case: Case, peers: list[Peer]) -> Row:
@@ -43,42 +57,72 @@ def measure_rotation(case: Case, peers: list[Peer]) -> Row:
     return row
 
 
-def main() -> None:
-    groups = [*dict.fromkeys(case.group for case in cases()), "norm", "memory"]
+def measure_rows(jobs: list[Job]) -> list[Row]:
+    print(f"\nMicroseconds, and ratios to the speed of the copy.\n{'':8}{HEADER}")
+    rows = []
+    for number, (_, measure) in enumerate(jobs, start=1):
+        rows.append(measure())
+        print(f"{number:3}/{len(jobs):<3} {rows[-1].format()}", flush=True)
+        _free_memory()
+    return rows
+
+
+def show(header: str, lines: Iterable[_Line]) -> list[_Line]:
+    print(f"\n{header}")
+    shown = []
+    for line in lines:
+        print(line.format(), flush=True)
+        shown.append(line)
+    _free_memory()
+    return shown
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if gpu.is_available():
+        paddle.device.cuda.empty_cache()
+
+
+def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=groups, default=groups)
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, help="by default all that can run")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--paddle-include", type=Path, help="the include folder of Paddle 3.3")
-    parser.add_argument("--output", type=Path, default=BUILD, help="a folder for results.json")
+    parser.add_argument("--commit", help="to record, where the tree is a copy without git")
+    parser.add_argument("--output", type=Path, default=BUILD, help="a folder for the results")
     options = parser.parse_args()
-    if not paddle.is_compiled_with_cuda() or paddle.device.cuda.device_count() == 0:
-        sys.exit("This needs a GPU and a CUDA build of Paddle.")
+    possible = [x for x in GROUPS if gpu.is_available() or x not in GPU_GROUPS]
+    if not {*(options.groups or [])} <= {*possible}:
+        parser.error(f"without a GPU and a CUDA build of Paddle, the groups are {possible}")
+    options.groups = options.groups or possible
+    return options
 
-    peers, missing = ([], {}) if options.no_peers else find_peers(options.paddle_include)
-    run = describe_run()
-    print(run, *(f"Missing peer, {name}: {why}" for name, why in missing.items()), sep="\n")
-    usages = []
-    if "memory" in options.groups:  # First, while the allocator's peak is low.
-        print(f"Memory, as shares of the bytes of q and k.\n{memory.HEADER}")
-        for usage in memory.measure_all():
-            print(usage.format(), flush=True)
-            usages.append(dataclasses.asdict(usage))
-        paddle.device.cuda.empty_cache()
 
-    print(f"Microseconds, and ratios to the speed of the copy.\n{'':8}{HEADER}")
+def main() -> None:
+    options = parse_options()
+    groups, with_peers = options.groups, gpu.is_available() and not options.no_peers
+    peers, missing = find_peers(options.paddle_include) if with_peers else ([], {})
+    if not gpu.is_available():
+        missing["GPU"] = "needs a card and a CUDA build of Paddle"
+    run = describe_run(options.commit)
+    print(run, *(f"Missing, {name}: {why}" for name, why in missing.items()), sep="\n")
+
+    # These come first, while the allocator's peak is low and the process is small.
+    usages = show(memory.HEADER, memory.measure_all()) if "memory" in groups else []
+    calls = show(host.HEADER, host.measure_all()) if "host" in groups else []
+    with_torch = with_peers and torch_gpu.is_available()
     jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
-    jobs += norm.jobs(with_torch=not options.no_peers and torch_gpu.is_available())
-    chosen, rows = [measure for group, measure in jobs if group in options.groups], []
-    for number, measure in enumerate(chosen, start=1):
-        row = measure()
-        print(f"{number:3}/{len(chosen):<3} {row.format()}", flush=True)
-        rows.append(dataclasses.asdict(row))
-        gc.collect()
-        paddle.device.cuda.empty_cache()
+    jobs += [*norm.jobs(with_torch), *softmax.jobs(with_torch), *cpu.jobs()]
+    rows = measure_rows([job for job in jobs if job[0] in groups])
+    verdicts = show(targets.HEADER, targets.judge(rows, calls))
 
     options.output.mkdir(parents=True, exist_ok=True)
-    results = run | {"missing": missing, "memory": usages, "rows": rows}
-    (options.output / "results.json").write_text(json.dumps(results))
+    tables = {"memory": usages, "host": calls, "rows": rows, "targets": verdicts}
+    results = json.dumps(run | {"missing": missing} | tables, default=dataclasses.asdict)
+    (options.output / "results.json").write_text(results)
+    if {"drop-in", "decode"} <= {*groups}:
+        chart.draw(rows, str(run["card"]), options.output / "speed.svg")
+    print(f"\nThe results are in {options.output}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import dataclasses
 import functools
 import itertools
 import math
@@ -20,6 +19,7 @@ from paddle import Tensor
 from paddle.device.cuda.graphs import CUDAGraph
 
 from benchmarks.nvcc import Library
+from benchmarks.results import Timing
 
 DTYPES = {
     "float16": np.float16,
@@ -35,15 +35,6 @@ _seeds = itertools.count()
 Step = Callable[[int], object]
 
 
-@dataclasses.dataclass(frozen=True)
-class Timing:
-    microseconds: float  # The median.
-    noise: float  # The interquartile range, as a share of that.
-
-    def __add__(self, other: Timing) -> Timing:
-        return Timing(self.microseconds + other.microseconds, max(self.noise, other.noise))
-
-
 @functools.cache
 def _harness() -> Library:
     return Library("harness")
@@ -52,6 +43,10 @@ def _harness() -> Library:
 @functools.cache
 def _scratch() -> Tensor:
     return random([COLD_BYTES // 4], "float32")
+
+
+def is_available() -> bool:
+    return bool(paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count())
 
 
 def stream() -> int:
@@ -81,6 +76,12 @@ def read_rows(address: int, rows: int, width: int, pitch: int, dtype: str) -> ND
     return host.astype(np.float64)
 
 
+def last_rows(x: Any, rows: int, width: int, dtype: str) -> NDArray[np.float64]:
+    """Of a contiguous tensor, be it Paddle's or PyTorch's."""
+    start = (math.prod(x.shape) - rows * width) * item_bytes(dtype)
+    return read_rows(x.data_ptr() + start, rows, width, width, dtype)
+
+
 def input_sets(traffic: int) -> int:
     """How many sets of inputs to take turns with, so that none is still cached at its next."""
     return min(max(COLD_BYTES // traffic + 1, 2), launches(traffic))
@@ -99,8 +100,7 @@ def time_replays(replay: Callable[[], None], on_stream: int, count: int) -> Timi
         replay()
         _harness().call("stop_timer", ctypes.addressof(milliseconds), on_stream)
         samples.append(milliseconds.value * 1000 / count)
-    low, median, high = statistics.quantiles(samples)
-    return Timing(median, (high - low) / median)
+    return Timing.of(samples)
 
 
 def time_graph(work: Callable[[], object], count: int) -> Timing:
@@ -119,6 +119,17 @@ def time_graph(work: Callable[[], object], count: int) -> Timing:
 def time_steps(step: Step, traffic: int) -> Timing:
     count = launches(traffic)
     return time_graph(lambda: [step(i) for i in range(count)], count)
+
+
+def time_queued(step: Step, traffic: int, on_stream: int | None = None) -> Timing:
+    """For what no graph can hold. Each step must take the GPU longer than it takes the host."""
+    count = launches(traffic)
+
+    def queue() -> None:
+        for i in range(count):
+            step(i)
+
+    return time_replays(queue, stream() if on_stream is None else on_stream, count)
 
 
 def time_calls(step: Step, count: int, synchronize: Callable[[], None]) -> float:
@@ -150,53 +161,3 @@ def time_copy(traffic: int) -> Timing:
 
     timings = [time_steps(functools.partial(step, x), traffic) for x in ("copy", "copy_by_kernel")]
     return min(timings, key=lambda timing: timing.microseconds)
-
-
-class _Root(paddle.autograd.PyLayer):
-    """Hands backward its gradients as they are, where paddle.grad would time a copy of each."""
-
-    @staticmethod
-    def forward(ctx: Any, gradients: Callable[[], list[Tensor]], *_: Tensor) -> Tensor:
-        ctx.gradients = gradients
-        return paddle.empty([1])
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, ...]:
-        return tuple(ctx.gradients())
-
-
-class _Sink(paddle.autograd.PyLayer):
-    """Keeps the gradient that arrives, where a leaf would time a copy of it."""
-
-    @staticmethod
-    def forward(ctx: Any, _: Tensor, x: Callable[[], Tensor], kept: dict[int, Tensor]) -> Tensor:
-        ctx.kept, ctx.index = kept, len(kept)
-        kept[ctx.index] = None
-        return x().detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> None:
-        ctx.kept[ctx.index] = gradient
-
-
-def prepare_backward(
-    forward: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Sequence[Tensor]],
-    gradients: Sequence[Sequence[Tensor]],
-) -> Callable[[], list[Tensor]]:
-    """Runs `forward(i, *inputs[i])` for each i. The result runs backward for them all."""
-    kept: dict[int, Tensor] = {}
-    anchor, seed = paddle.empty([1]), paddle.empty([1])
-    anchor.stop_gradient = False
-    outputs = [
-        out
-        for i, operands in enumerate(inputs)
-        for out in forward(i, *(_Sink.apply(anchor, lambda x=x: x, kept) for x in operands))
-    ]
-    root = _Root.apply(lambda: [g for each in gradients for g in each], *outputs)
-
-    def backward() -> list[Tensor]:
-        root.backward(seed)
-        return list(kept.values())
-
-    return backward

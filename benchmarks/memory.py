@@ -10,10 +10,14 @@ import paddle
 from paddle.device import cuda
 
 from benchmarks import gpu
+from benchmarks.backward import prepare_backward
 from benchmarks.rope import Problem
 from benchmarks.rope_cases import Case, cases
 
-HEADER = f"{'shape':22}{'variant':22}{'forward':>10}{'kept':>10}{'backward':>10}"
+HEADER = (
+    "Memory, as shares of the bytes of q and k.\n"
+    f"{'shape':22}{'variant':22}{'forward':>10}{'kept':>10}{'backward':>10}"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +56,7 @@ def measure(case: Case) -> Usage:
 
     before = _in_use()
     inputs = [gpu.random(x.shape, case.dtype) for x in problem.operands[0]]
-    backward = gpu.prepare_backward(problem.rotate, [inputs], problem.operands[:1])
+    backward = prepare_backward(problem.rotate, [inputs], problem.operands[:1])
     del inputs
     kept = _in_use() - before
 

@@ -7,7 +7,7 @@ rotation, which makes them as fast as separate passes can be.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from benchmarks import gpu, torch_gpu
+from benchmarks.backward import prepare_backward, time_backward
 from benchmarks.results import Job, Row
 from benchmarks.rope_cases import TRAINING, Shape
 from fused_rope_paddle import (
@@ -39,26 +40,11 @@ def jobs(with_torch: bool) -> Iterator[Job]:
 
 
 def _last(x: Any, rows: int, width: int, dtype: str = DTYPE) -> Floats:
-    """The rows at the end of a contiguous tensor, be it Paddle's or PyTorch's."""
-    start = (int(np.prod(x.shape)) - rows * width) * gpu.item_bytes(dtype)
-    return gpu.read_rows(x.data_ptr() + start, rows, width, width, dtype)
+    return gpu.last_rows(x, rows, width, dtype)
 
 
 def _require_close(name: str, actual: Floats, expected: Floats, rounding: float = 2**-7) -> None:
     np.testing.assert_allclose(actual, expected, rounding, 2 * rounding, err_msg=name)
-
-
-def _time_backward(
-    forward: Callable[..., Sequence[Tensor]],
-    sets: list[list[Tensor]],
-    gradients: list[list[Tensor]],
-    traffic: int,
-) -> gpu.Timing:
-    order = [i % len(sets) for i in range(gpu.launches(traffic))]
-    backward = gpu.prepare_backward(
-        forward, [sets[i] for i in order], [gradients[i] for i in order]
-    )
-    return gpu.time_graph(backward, len(order))
 
 
 def _torch_norm(x: Any, weight: Any) -> Any:
@@ -111,11 +97,11 @@ def _rms_norm_rope(heads: int, width: int, out_dtype: str, with_torch: bool) -> 
             [each[:2] for each in sets],
             [[gpu.random(shapes[0], DTYPE)] for _ in sets],
         )
-        of_x, _ = gpu.prepare_backward(forward, variables[:1], gradients[:1])()
+        of_x, _ = prepare_backward(forward, variables[:1], gradients[:1])()
         x, norm, rotation = oracle_of(sets[0])
         expected, _ = norm.backward(x, rotation.backward(_last(gradients[0][0], heads, width)))
         _require_close("backward", _last(of_x, heads, width), expected)
-        row.backward = _time_backward(forward, variables, gradients, 6 * elements + tables)
+        row.backward = time_backward(forward, variables, gradients, 6 * elements + tables)
         row.backward_copy = gpu.time_copy(6 * elements + tables)
     if not with_torch:
         return row
@@ -189,7 +175,7 @@ def _split_qkv(shape: Shape, with_torch: bool) -> Row:
         gpu.time_copy(2 * size),
     )
     row.call = gpu.time_calls(step, gpu.launches(2 * size), paddle.device.cuda.synchronize)
-    of_qkv = gpu.prepare_backward(forward, sets[:1], gradients[:1])()[0]
+    of_qkv = prepare_backward(forward, sets[:1], gradients[:1])()[0]
     of_q = rotation.backward(_last(gradients[0][0], heads, width))
     _require_close(
         "backward",
@@ -199,7 +185,7 @@ def _split_qkv(shape: Shape, with_torch: bool) -> Row:
     # Backward has no need of v's values.
     traffic = 3 * size - size * kv_heads // sum(counts)
     row.backward, row.backward_copy = (
-        _time_backward(forward, sets, gradients, traffic),
+        time_backward(forward, sets, gradients, traffic),
         gpu.time_copy(traffic),
     )
     if not with_torch:

@@ -3,9 +3,22 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import statistics
+from collections.abc import Callable, Sequence
 
-from benchmarks.gpu import Timing
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    microseconds: float  # The median.
+    noise: float  # The interquartile range, as a share of that.
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> Timing:
+        low, median, high = statistics.quantiles(samples)
+        return cls(median, (high - low) / median)
+
+    def __add__(self, other: Timing) -> Timing:
+        return Timing(self.microseconds + other.microseconds, max(self.noise, other.noise))
 
 
 @dataclasses.dataclass
@@ -20,6 +33,7 @@ class Row:
     bare_copy: Timing | None = None  # Of the operands alone, where tables add to the bytes.
     call: float | None = None  # Microseconds through the public Python call.
     peers: dict[str, Timing] = dataclasses.field(default_factory=dict)
+    saved_bytes: dict[str, int] = dataclasses.field(default_factory=dict)  # For backward.
 
     @property
     def forward_of_copy(self) -> float:
@@ -29,6 +43,10 @@ class Row:
     def backward_of_copy(self) -> float | None:
         copy = self.backward_copy or self.copy
         return copy.microseconds / self.backward.microseconds if self.backward else None
+
+    @property
+    def lower_of_copy(self) -> float:
+        return min(self.forward_of_copy, self.backward_of_copy or self.forward_of_copy)
 
     def format(self) -> str:
         cells = [f"{self.shape:22}{self.variant:34}", f"{self.copy.microseconds:7.1f}"]
@@ -42,6 +60,9 @@ class Row:
                 f"of bare copy {self.bare_copy.microseconds / self.forward.microseconds:.3f};"
             )
         cells += [f"{name} {timing.microseconds:.1f};" for name, timing in self.peers.items()]
+        cells += [
+            f"{name} saves {size / 2**20:.1f} MiB;" for name, size in self.saved_bytes.items()
+        ]
         return " ".join(cells).rstrip("; ")
 
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from benchmarks import gpu
+from benchmarks.backward import prepare_backward, time_backward
 from benchmarks.results import Row
 from benchmarks.rope_cases import DROP_IN_SOURCES, Case
 from fused_rope_paddle import RotaryEmbedding, fused_rotary_position_embedding, packed_positions
@@ -142,8 +143,8 @@ def measure(problem: Problem) -> Row:
         row.bare_copy = gpu.time_copy(case.operand_traffic)
     if not case.in_place:
         # The operands serve as the gradients too.
-        sets = [problem.operands[i % problem.sets] for i in range(count)]
-        once = gpu.prepare_backward(problem.rotate, sets[:1], sets[:1])
+        sets = problem.operands
+        once = prepare_backward(problem.rotate, sets[:1], sets[:1])
         problem.check("backward", sets[0], once, backward=True)
-        row.backward = gpu.time_graph(gpu.prepare_backward(problem.rotate, sets, sets), count)
+        row.backward = time_backward(problem.rotate, sets, sets, case.traffic)
     return row

@@ -89,10 +89,10 @@ def cases() -> Iterator[Case]:
     for source in ("1 sequence", "2401 sequences"):
         yield Case("packed", Shape(1, 65536, 32, 8, 128), source, layout="thd")
     for shape, dtype, source in product(TRAINING, ["float16", "float32"], ["tables", "base"]):
-        yield Case("dtypes", shape, source, dtype=dtype)
+        yield Case("dtypes", shape, source, dtype=dtype, with_peers=True)
     for head_dim, source in product([80, 96, 192, 256], ["tables", "base"]):
-        yield Case("heads", Shape(2, 4096, 32, 8, head_dim), source)
+        yield Case("heads", Shape(2, 4096, 32, 8, head_dim), source, with_peers=True)
     for head_dim, window in [(128, (0, 64)), (128, (0, 32)), (80, (0, 32)), (192, (128, 64))]:
         yield Case("heads", Shape(2, 4096, 32, 8, head_dim), window=window)
-    for seq in (16384, 32768, 81920, 163840, 2**20):
-        yield Case("sizes", Shape(1, seq, 32, 8, 128), "base")
+    for batch, seq in [*((1, 4096 * n) for n in (1, 2, 5, 10)), (8, 40960), (1, 2**20)]:
+        yield Case("sizes", Shape(batch, seq, 32, 8, 128), "base")

@@ -13,11 +13,13 @@ import paddle
 from paddle import Tensor
 
 from benchmarks import gpu, torch_gpu
-from benchmarks.nvcc import BUILD, Library
+from benchmarks.nvcc import BUILD, Library, for_each_dtype
+from benchmarks.results import Timing
 from benchmarks.rope import Problem
+from tests import oracle
 
 PADDLE_HEADER = "paddle/phi/kernels/fusion/gpu/fused_rope_utils.h"
-Timings = dict[str, gpu.Timing]
+Timings = dict[str, Timing]
 Peer = Callable[[Problem], Timings]
 
 
@@ -36,8 +38,8 @@ def find_peers(paddle_include: Path | None) -> tuple[list[Peer], dict[str, str]]
     if spec and spec.submodule_search_locations:
         data = Path(next(iter(spec.submodule_search_locations))) / "data"
         folders = ["include", "cccl/libcudacxx/include", "cccl/cub", "cccl/thrust"]
-        library = Library("flashinfer_rope", [data / folder for folder in folders])
-        peers.append(functools.partial(_flashinfer, library))
+        libraries = for_each_dtype("flashinfer_rope", [data / folder for folder in folders])
+        peers.append(functools.partial(_flashinfer, libraries))
     else:
         missing["FlashInfer"] = "pip install --no-deps flashinfer-python"
 
@@ -52,20 +54,20 @@ def find_peers(paddle_include: Path | None) -> tuple[list[Peer], dict[str, str]]
     return peers, missing
 
 
-def _build_paddle(include: Path) -> Library:
+def _build_paddle(include: Path) -> dict[str, Library]:
     # The kernel uses nothing from the one header that it includes, which needs all of Paddle.
     stub = BUILD / "stubs/paddle/phi/kernels/funcs/aligned_vector.h"
     stub.parent.mkdir(parents=True, exist_ok=True)
     stub.touch()
-    return Library("paddle_rope", [BUILD / "stubs", include])
+    return for_each_dtype("paddle_rope", [BUILD / "stubs", include])
 
 
 def _address(x: Tensor | None) -> int:
     return 0 if x is None else int(x.data_ptr())
 
 
-def _paddle(library: Library, problem: Problem) -> Timings:
-    case = problem.case
+def _paddle(libraries: dict[str, Library], problem: Problem) -> Timings:
+    case, library = problem.case, libraries[problem.case.dtype]
     adjacent = case.pairing == "adjacent"
     if case.in_place or (case.source == "base" and not adjacent):  # It can do neither.
         return {}
@@ -86,9 +88,11 @@ def _paddle(library: Library, problem: Problem) -> Timings:
     return timings
 
 
-def _flashinfer(library: Library, problem: Problem) -> Timings:
-    case = problem.case
+def _flashinfer(libraries: dict[str, Library], problem: Problem) -> Timings:
+    case, library = problem.case, libraries[problem.case.dtype]
     batch, seq, q_heads, k_heads, head_dim = case.shape
+    if head_dim not in (64, 128, 256):  # The sizes that it has kernels for.
+        return {}
     ids = paddle.to_tensor(np.tile(np.arange(seq, dtype=np.int32), batch))
     angles = problem.pair_angles(np.arange(seq))
     cache = np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)
@@ -115,10 +119,11 @@ def _in_torch(problem: Problem, name: str, rotate: Callable[..., Sequence[Any]])
     """`rotate` takes q, k, cos and sin."""
     import torch
 
-    angles = np.tile(problem.pair_angles(np.arange(problem.seq)), 2)
-    tables = [torch.tensor(f(angles), dtype=torch.bfloat16).cuda() for f in (np.cos, np.sin)]
+    dtype = problem.case.dtype
+    angles = oracle.per_element(problem.pair_angles(np.arange(problem.seq)), problem.case.pairing)
+    tables = [torch.tensor(f(angles), dtype=getattr(torch, dtype)).cuda() for f in (np.cos, np.sin)]
     sets = [
-        [*(torch_gpu.random(x.shape, "bfloat16") for x in operands), *(x.clone() for x in tables)]
+        [*(torch_gpu.random(x.shape, dtype) for x in operands), *(x.clone() for x in tables)]
         for operands in problem.operands
     ]
     problem.check(name, sets[0][:2], lambda: rotate(*sets[0]))
@@ -130,12 +135,16 @@ def _in_torch(problem: Problem, name: str, rotate: Callable[..., Sequence[Any]])
 def _compiled(problem: Problem) -> Timings:
     import torch
 
-    def rotate(q: Any, k: Any, cos: Any, sin: Any) -> list[Any]:
-        halves = [x.chunk(2, -1) for x in (q, k)]
-        turned = [torch.cat([-b, a], -1) for a, b in halves]
-        return [x * cos[:, None] + t * sin[:, None] for x, t in zip((q, k), turned, strict=True)]
+    def turn(x: Any) -> Any:
+        if problem.case.pairing == "adjacent":
+            return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+        first, second = x.chunk(2, -1)
+        return torch.cat([-second, first], -1)
 
-    if (problem.case.source, problem.case.pairing) != ("tables", "half"):
+    def rotate(q: Any, k: Any, cos: Any, sin: Any) -> list[Any]:
+        return [x * cos[:, None] + turn(x) * sin[:, None] for x in (q, k)]
+
+    if problem.case.source != "tables":
         return {}
     return _in_torch(problem, "torch.compile", torch_gpu.compiled(rotate))
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from benchmarks import gpu
+from benchmarks.results import Timing
 
 
 @functools.cache
@@ -33,7 +34,7 @@ def compiled(function: Callable[..., Any]) -> Any:
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
-def time_steps(step: gpu.Step, traffic: int) -> gpu.Timing:
+def time_steps(step: gpu.Step, traffic: int) -> Timing:
     import torch
 
     step(0)

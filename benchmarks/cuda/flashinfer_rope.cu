@@ -1,7 +1,7 @@
 // FlashInfer's kernels, from the header in its wheel.
 #include "flashinfer/pos_enc.cuh"
 
-using T = __nv_bfloat16;
+using T = ELEMENT;
 
 // Contiguous [tokens, heads, dim] operands. Without a cache it rotates from a base of 10000.
 extern "C" int rotate(T* q, T* k, T* q_out, T* k_out, float* cache, int32_t* ids, int64_t tokens,

@@ -1,5 +1,6 @@
 // Paddle's own kernel, from the header in its wheel, launched as its op launches it.
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
 #include <cstdint>
 #include <limits>
@@ -7,7 +8,7 @@
 using gpuStream_t = cudaStream_t;
 #include "paddle/phi/kernels/fusion/gpu/fused_rope_utils.h"
 
-using T = __nv_bfloat16;
+using T = ELEMENT;
 
 // One contiguous [batch, seq, heads, dim] operand. Without tables it rotates from a base of 10000.
 extern "C" int rotate(const T* in, T* out, const T* cos, const T* sin, int64_t batch, int64_t seq,

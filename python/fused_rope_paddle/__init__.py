@@ -9,6 +9,7 @@ from .patching import patch
 from .positions import packed_positions, zigzag_positions
 from .softmax import masked_softmax_dropout
 
+__version__ = "0.1.0"
 __all__ = [
     "RotaryEmbedding",
     "SelfMultiheadAttention",

@@ -55,3 +55,11 @@ def test_every_16_bit_value_converts_and_rounds_as_in_numpy(device, dtype, facto
         out = values(rope(tensor(x, dtype), sin=sin, cos=cos)[0])[..., ::2].ravel()
         expected = (every.astype(np.float32) * np.float32(factor)).astype(every.dtype)
         np.testing.assert_array_equal(out, expected.astype(np.float64))
+
+
+@pytest.mark.parametrize("adjacent", [False, True])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_nan_with_every_bit_set_does_not_round_to_a_number(device, rng, dtype, adjacent):
+    nans = tensor(np.array([[2**31 - 1, 2**32 - 1] * 4], np.uint32).view(np.float32))
+    x = tensor(sample(rng, (1, 1, 2, 8), dtype), dtype)
+    assert np.isnan(values(rope(x, None, None, nans, nans, None, adjacent)[0])).all()

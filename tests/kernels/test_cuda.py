@@ -97,6 +97,22 @@ def test_a_packed_step_in_place_is_capturable_and_allocates_only_positions(rng):
     graph.reset()
 
 
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_tables_shared_by_batches_that_are_walked_in_uneven_stretches(rng, with_ids):
+    x, (cos, sin) = sample(rng, (3, 1201, 32, 128)), sample(rng, (2, 1201, 128))
+    ids = rng.integers(0, 1201, (3, 1201)) if with_ids else np.arange(1201)
+    given = tensor(ids, "int64") if with_ids else None
+    out = rope(tensor(x), None, None, tensor(sin), tensor(cos), given)[0]
+    assert_close(out, Rotation(cos[ids], sin[ids], "adjacent").forward(x))
+
+
+@pytest.mark.parametrize("heads", [1, 9, 13, 66])
+def test_heads_as_streams_in_groups_of_any_size(rng, heads):
+    x = sample(rng, (2, 37, heads, 64))
+    out, _ = RotaryEmbedding(64, layout="bhsd")(tensor(x.swapaxes(1, 2)))
+    assert_close(out, Rotation.by_base(np.arange(37), 64, "half").forward(x).swapaxes(1, 2))
+
+
 @pytest.mark.huge
 @pytest.mark.parametrize("source", ["base", "tables"])
 def test_past_2_to_the_31_elements(rng, source):

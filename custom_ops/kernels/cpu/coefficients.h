@@ -88,6 +88,9 @@ class Coefficients {
     }
   }
 
+  const Real* own() const { return own_.data(); }
+  const Real* partner() const { return partner_.data(); }
+
   // `in` and `out` point at the window, and may be the same.
   template <typename Element, typename Step>
   void Apply(const Element* in, Step in_step, Element* out, Step out_step) const {
@@ -105,7 +108,10 @@ class Coefficients {
   void Read(const Table& table, Token token, Real* to) const {
     const int64_t offset = table.RowOffset(token, angles_.positions.At(token));
     const auto widen = [&](const auto* row) {
-      for (int i = 0; i < 2 * pairs_; ++i) to[i] = static_cast<Real>(row[i * table.column_stride]);
+      const auto each = [&](auto step) {
+        for (int i = 0; i < 2 * pairs_; ++i) to[i] = static_cast<Real>(row[i * step]);
+      };
+      table.column_stride == 1 ? each(UnitStep{}) : each(table.column_stride);
     };
     if (angles_.tables_are_wide) {
       widen(static_cast<const Real*>(table.data) + offset);

@@ -3,16 +3,17 @@
 #include "custom_ops/kernels/cpu/coefficients.h"
 #include "custom_ops/kernels/cpu/elements.h"
 #include "custom_ops/kernels/cpu/runtime.h"
+#include "custom_ops/kernels/cpu/word_rotation.h"
 
 namespace fused_rope::cpu {
 namespace {
 
-template <typename T, Pairing kPairing, typename Step>
-void RotateHead(const RotateParams& params, const Coefficients<T, kPairing>& coefficients,
-                const T* in, Step in_step, T* out, Step out_step) {
+template <typename T, typename Rotation, typename Step>
+void RotateHead(const RotateParams& params, const Rotation& rotation, const T* in, Step in_step,
+                T* out, Step out_step) {
   const int64_t start = params.rotary_start;
-  coefficients.Apply(in + start * in_step, in_step, out + start * out_step, out_step);
-  if (params.in_place) return;
+  rotation.Apply(in + start * in_step, in_step, out + start * out_step, out_step);
+  if (params.in_place || params.rotary_dim == params.head_dim) return;
   const auto copy = [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) out[i * out_step] = in[i * in_step];
   };
@@ -20,16 +21,17 @@ void RotateHead(const RotateParams& params, const Coefficients<T, kPairing>& coe
   copy(start + params.rotary_dim, params.head_dim);
 }
 
-template <typename T, Pairing kPairing>
+// `contiguous` rotates the heads whose elements are.
+template <typename T, Pairing kPairing, typename Rotation>
 void RotateToken(const RotateParams& params, const Coefficients<T, kPairing>& coefficients,
-                 Token token) {
+                 const Rotation& contiguous, Token token) {
   for (const Operand& operand : params.operands) {
     const int64_t in_step = operand.in_strides.element, out_step = operand.out_strides.element;
     for (int head = 0; head < operand.heads; ++head) {
       const T* in = static_cast<const T*>(operand.in) + operand.in_strides.Offset(token, head);
       T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, head);
       if (in_step == 1 && out_step == 1) {
-        RotateHead(params, coefficients, in, UnitStep{}, out, UnitStep{});
+        RotateHead(params, contiguous, in, UnitStep{}, out, UnitStep{});
       } else {
         RotateHead(params, coefficients, in, in_step, out, out_step);
       }
@@ -47,10 +49,18 @@ void RotateAll(const RotateParams& params) {
   }
   ParallelFor(params.batch * params.seq, token_bytes, [&](int64_t begin, int64_t end) {
     Coefficients<T, kPairing> coefficients(params.angles, frequencies, pairs);
+    WordRotation<kPairing> words(pairs);
     for (int64_t index = begin; index < end; ++index) {
       const Token token = TokenAt(params, index);
       coefficients.MoveTo(token, params.transposed);
-      RotateToken(params, coefficients, token);
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        if (words.Serves(pairs)) {
+          words.Take(coefficients);
+          RotateToken(params, coefficients, words, token);
+          continue;
+        }
+      }
+      RotateToken(params, coefficients, coefficients, token);
     }
   });
 }

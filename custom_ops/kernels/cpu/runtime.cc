@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <future>
 #include <stdexcept>
@@ -14,6 +15,7 @@ namespace {
 
 constexpr int kMaxDefaultThreads = 16;        // More do not draw more from memory.
 constexpr int64_t kBytesPerThread = 1 << 20;  // Several times the cost of starting one.
+constexpr int64_t kRangesPerThread = 16;
 
 int ChooseThreads() {
   if (const char* text = std::getenv("FUSED_ROPE_NUM_THREADS")) {
@@ -51,10 +53,17 @@ bool UsesAvx2() {
 void RunOnThreads(int64_t count, int64_t bytes_per_item, const RangeBody& body) {
   const int64_t worthwhile = std::min(count, count * bytes_per_item / kBytesPerThread);
   const int64_t threads = std::clamp<int64_t>(worthwhile, 1, MaxThreads());
-  const auto run = [&](int64_t i) { body(count * i / threads, count * (i + 1) / threads); };
+  if (threads == 1) return body(0, count);
+  // Taken as they come, since a new thread may be late by as long as the whole job takes.
+  const int64_t ranges = std::min(count, threads * kRangesPerThread);
+  std::atomic<int64_t> next = 0;
+  const auto run = [&] {
+    for (int64_t i = next++; i < ranges; i = next++)
+      body(count * i / ranges, count * (i + 1) / ranges);
+  };
   std::vector<std::future<void>> others;
-  for (int64_t i = 1; i < threads; ++i) others.push_back(std::async(std::launch::async, run, i));
-  run(0);
+  for (int64_t i = 1; i < threads; ++i) others.push_back(std::async(std::launch::async, run));
+  run();
   for (auto& other : others) other.get();
 }
 

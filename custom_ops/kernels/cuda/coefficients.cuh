@@ -1,8 +1,8 @@
 // The cosines and sines of one slot of one token, from any angle source.
 //
-// A thread calls Fetch if its slot rotates, loads its data, calls Finish, and reads pairs by index.
-// Fetch only starts loads and Finish computes, so both hide behind the wait for the data. Blocks
-// are shaped [slots, rows of heads, tokens].
+// A thread calls Fetch if its slot rotates, then Finish, and reads pairs by index. Fetch only
+// starts loads and Finish computes, so both can hide behind the wait for the data. Blocks are
+// shaped [slots, rows of heads, tokens].
 #pragma once
 
 #include <cmath>

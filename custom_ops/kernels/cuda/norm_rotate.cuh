@@ -43,7 +43,7 @@ struct NormLaunch {
   template <typename Layout, typename Coefficients>
   static NormLaunch Of(const NormRotateParams& params) {
     NormTiling tiling;
-    tiling.tokens = TokenOrder::Of(params);
+    tiling.tokens = TokenOrder::Of(params, params.seq);
     tiling.slots = SlotMap::Of(params.rotary_start, params.rotary_dim,
                                params.head_dim - params.rotary_dim, Layout::kWidth);
     int heads = 0;

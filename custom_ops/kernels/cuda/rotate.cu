@@ -15,15 +15,20 @@ namespace {
 constexpr int kHeadsPerRow = 2;  // They share coefficients and an address computation.
 constexpr int kMaxBlockSlots = 64;
 constexpr int kMaxGridZ = 65535;
-constexpr int kMaxStreamedRows = 8;  // Where each head is a stream through memory of its own.
+// Where each head is a stream through memory: more at once slow it, and fewer repeat the angles.
+constexpr int kStreamedRows = 4;
+constexpr int64_t kStretchBytes = 8 << 20;  // Read and written, they leave tables in any large L2.
 
 // Blocks are [slots, rows, tokens]. The grid's y has the groups of slots and its x those of tokens.
 // Groups of rows go where memory has the heads: in x, within each group of tokens, or else in z.
+// Otherwise z has stretches of the sequence, so that all batches read their tables from L2.
 struct Tiling {
-  TokenOrder tokens;
+  TokenOrder tokens;  // Of one stretch.
   SlotMap slots;
   uint32_t first_row[kMaxOperands];
   Divider row_groups;
+  uint32_t rows_per_z;
+  uint32_t tokens_per_z;
 };
 
 template <typename Layout, bool kTransposed, typename T, typename Coefficients>
@@ -53,11 +58,13 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
     RotateKernel(const __grid_constant__ RotateParams params,
                  const __grid_constant__ Tiling tiling) {
   const uint32_t slot = blockIdx.y * blockDim.x + threadIdx.x;
-  const uint32_t row_group = tiling.row_groups.Remainder(blockIdx.x) + blockIdx.z;
-  const uint32_t row = row_group * blockDim.y + threadIdx.y;
+  const uint32_t row = tiling.row_groups.Remainder(blockIdx.x) * blockDim.y + threadIdx.y +
+                       blockIdx.z * tiling.rows_per_z;
   const uint32_t token_index = tiling.row_groups.Quotient(blockIdx.x) * blockDim.z + threadIdx.z;
-  const Token token = tiling.tokens.Locate(token_index);
-  const bool in_range = token_index < tiling.tokens.count && slot < tiling.slots.count;
+  Token token = tiling.tokens.Locate(token_index);
+  token.seq += blockIdx.z * tiling.tokens_per_z;
+  const bool in_range = token_index < tiling.tokens.count &&
+                        token.seq < static_cast<uint32_t>(params.seq) && slot < tiling.slots.count;
   const bool rotates = in_range && slot < tiling.slots.rotated;
 
   const int which = (row >= tiling.first_row[1]) + (row >= tiling.first_row[2]);
@@ -68,9 +75,6 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   const uint32_t pairs = tiling.slots.pairs;
 
   AwaitEarlierKernels();
-  Coefficients coefficients;
-  if (rotates) coefficients.Fetch(params.angles, token, slot, pairs);
-
   using Data = Slot<T, Layout::kWidth>;
   Data data[kHeadsPerRow];
   const T* in = static_cast<const T*>(operand.in) + operand.in_strides.Offset(token, first_head);
@@ -79,6 +83,9 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
     if (h < heads_left) data[h] = Data::Read(in, elements, operand.in_strides.element);
   }
 
+  // After the data's loads, which have further to go.
+  Coefficients coefficients;
+  if (rotates) coefficients.Fetch(params.angles, token, slot, pairs);
   coefficients.Finish(params.angles, token, slot, pairs, rotates);
   if (rotates && params.transposed) {
     RotateRow<Layout, true>(data, coefficients);
@@ -99,9 +106,20 @@ struct Plan {
   dim3 block;
 };
 
-Plan MakePlan(const RotateParams& params, int width) {
+int CountStretches(const RotateParams& params, int element_bytes) {
+  const Angles& angles = params.angles;
+  const Table& table = angles.source == AngleSource::kCosSin ? angles.cos : angles.radians;
+  const bool batches_share_tables = angles.ReadsTables() && table.batch_stride == 0;
+  if (!batches_share_tables || params.batch == 1 || params.SeqIsOutermost()) return 1;
+  int64_t token_bytes = 0;
+  for (const Operand& x : params.operands)
+    token_bytes += int64_t{x.heads} * params.head_dim * element_bytes;
+  const int64_t tokens = CeilDiv(kStretchBytes, token_bytes);
+  return std::min<int64_t>(CeilDiv(params.seq, tokens), kMaxGridZ);
+}
+
+Plan MakePlan(const RotateParams& params, int width, int element_bytes) {
   Tiling tiling;
-  tiling.tokens = TokenOrder::Of(params);
   int rows = 0;
   for (int i = 0; i < kMaxOperands; ++i) {
     tiling.first_row[i] = rows;
@@ -114,15 +132,21 @@ Plan MakePlan(const RotateParams& params, int width) {
   const int slot_groups = CeilDiv<int>(tiling.slots.count, kMaxBlockSlots);
   const int x = CeilDiv<int>(tiling.slots.count, slot_groups);
   const bool heads_are_outermost = params.HeadsAreOutermost() && rows <= kMaxGridZ;
-  const int max_rows = std::min(kBlockThreads / x, heads_are_outermost ? kMaxStreamedRows : rows);
-  const int row_groups = CeilDiv(rows, max_rows);
-  const int y = CeilDiv(rows, row_groups);
+  const int y = CeilDiv(rows, std::max(CeilDiv(rows, kBlockThreads / x),
+                                       heads_are_outermost ? rows / kStreamedRows : 1));
+  const int row_groups = CeilDiv(rows, y);
   const int z = std::min(kBlockThreads / (x * y), kMaxBlockTokens);
+
+  const int grid_z = heads_are_outermost ? row_groups : CountStretches(params, element_bytes);
   const int inner_groups = heads_are_outermost ? 1 : row_groups;
+  const int64_t stretch = heads_are_outermost ? params.seq : CeilDiv<int64_t>(params.seq, grid_z);
+  tiling.tokens = TokenOrder::Of(params, stretch);
   tiling.row_groups = Divider(inner_groups);
+  tiling.rows_per_z = heads_are_outermost ? y : 0;
+  tiling.tokens_per_z = heads_are_outermost ? 0 : stretch;
   const int64_t blocks = CeilDiv<int64_t>(tiling.tokens.count, z) * inner_groups;
   if (blocks > INT32_MAX) throw std::length_error("the tensors are too large for one launch");
-  return {tiling, dim3(blocks, slot_groups, row_groups / inner_groups), dim3(x, y, z)};
+  return {tiling, dim3(blocks, slot_groups, grid_z), dim3(x, y, z)};
 }
 
 template <typename T>
@@ -138,7 +162,7 @@ void Launch(const RotateParams& params, cudaStream_t stream) {
   WithWidestSlots<T>(params, fits, [&](auto layout, auto coefficients) {
     using Layout = decltype(layout);
     using Coefficients = typename decltype(coefficients)::Type;
-    const auto [tiling, grid, block] = MakePlan(params, Layout::kWidth);
+    const auto [tiling, grid, block] = MakePlan(params, Layout::kWidth, sizeof(T));
     const size_t shared_bytes = block.x * block.z * Coefficients::kSharedBytesPerSlot;
     LaunchKernel(RotateKernel<T, Layout, Coefficients>, {grid, block, shared_bytes}, stream, params,
                  tiling);

@@ -54,6 +54,14 @@ __device__ inline float Exp(float x) {
   return result;
 }
 
+// Computes an address here and once. The compiler would do it again under each access's condition.
+template <typename T>
+__device__ T* Settled(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
 // Of some of a row's keys: the highest logit, and sums weighted by exp(logit - max).
 template <int kCount>
 struct Sums {
@@ -139,7 +147,7 @@ class Tile {
   template <typename T>
   __device__ Raw<T> Read(const void* data, int64_t start, uint32_t keys) const {
     Raw<T> raw{};
-    const T* const from = static_cast<const T*>(data) + start + First();
+    const T* const from = Settled(static_cast<const T*>(data) + start + First());
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       if (Starts(v, keys)) raw.vectors[v] = Load<kWidth>(from + Step(v));
@@ -150,7 +158,7 @@ class Tile {
   // `value` takes the index of one of the thread's keys.
   template <typename T, typename Value>
   __device__ void Write(void* data, int64_t start, uint32_t keys, const Value& value) const {
-    T* const to = static_cast<T*>(data) + start + First();
+    T* const to = Settled(static_cast<T*>(data) + start + First());
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       float values[kWidth];

@@ -16,11 +16,12 @@ struct TokenOrder {
   Divider inner;
   bool seq_is_outermost;
 
+  // The first `seq` of each batch.
   template <typename Params>
-  static TokenOrder Of(const Params& params) {
+  static TokenOrder Of(const Params& params, int64_t seq) {
     const bool seq_is_outermost = params.SeqIsOutermost();
-    return {static_cast<uint32_t>(params.batch * params.seq),
-            Divider(seq_is_outermost ? params.batch : params.seq), seq_is_outermost};
+    return {static_cast<uint32_t>(params.batch * seq),
+            Divider(seq_is_outermost ? params.batch : seq), seq_is_outermost};
   }
 
   __device__ Token Locate(uint32_t index) const {

@@ -1,0 +1,90 @@
+"""What the ops aim for, as ratios within one run, and the worst row for each aim."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+
+from benchmarks import cpu, softmax
+from benchmarks.host import Call
+from benchmarks.results import Row
+from benchmarks.rope_cases import DECODE, TRAINING
+
+HEADER = f"{'target':46}{'limit':>7}{'worst':>7}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    target: str
+    limit: float
+    worst: float
+    is_met: bool
+    where: str
+
+    def format(self) -> str:
+        word = "met" if self.is_met else "MISSED"
+        return f"{self.target:46}{self.limit:7.2f}{self.worst:7.3f} {word:7}{self.where}"
+
+
+def _speedup(row: Row, peer: str) -> float:
+    ours = row.backward if peer.endswith("backward") and row.backward else row.forward
+    return row.peers[peer].microseconds / ours.microseconds
+
+
+def _over_fastest_peer(row: Row) -> float:
+    """With the noise of both added."""
+    return min(_speedup(row, x) + row.forward.noise + row.peers[x].noise for x in row.peers)
+
+
+def _over_paddle(row: Row) -> float:
+    return min(_speedup(row, peer) for peer in ("Paddle", "Paddle backward"))
+
+
+def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
+    def of(*groups: str, shapes: Sequence[object] = ()) -> list[Row]:
+        names = [str(shape).strip("()").replace(" ", "") for shape in shapes]
+        return [row for row in rows if row.group in groups and (row.shape in names or not shapes)]
+
+    def of_copy(row: Row) -> float:
+        return row.lower_of_copy
+
+    usual = of("drop-in", "in-place", "layouts", "sources", "dtypes", shapes=TRAINING)
+    beside_paddle = [row for row in rows if "Paddle" in row.peers and row.group != "dtypes"]
+    sizes = [row.forward.microseconds / _tokens(row) for row in of("sizes")]
+    floors: list[tuple[str, float, Sequence[Row], Callable[[Row], float]]] = [
+        ("Training shapes, of the copy", 0.96, usual, of_copy),
+        ("Head sizes and windows, of the copy", 0.92, of("heads"), of_copy),
+        ("Over the fastest peer", 1, [row for row in rows if row.peers], _over_fastest_peer),
+        *(
+            (f"{name} shapes, over Paddle's kernel", limit, chosen, _over_paddle)
+            for name, limit, shapes in [("Training", 1.45, TRAINING), ("Decode", 3.5, DECODE)]
+            for chosen in [[row for row in beside_paddle if row.shape in map(str, shapes)]]
+        ),
+        (
+            "Best time per byte, of each size's",
+            1 / 1.05,
+            of("sizes"),
+            lambda row: min(sizes) / (row.forward.microseconds / _tokens(row)),
+        ),
+        ("Norm forward, of the copy", 0.9, of("norm"), lambda row: row.forward_of_copy),
+        ("Norm backward, of the copy", 0.8, of("norm"), of_copy),
+        ("Softmax, of the copy", 0.75, of("softmax", shapes=softmax.USUAL), of_copy),
+        ("CPU, of clone", 0.8, of("cpu"), of_copy),
+        ("CPU, over the unfused ops", 4, of("cpu"), lambda row: _speedup(row, cpu.UNFUSED)),
+    ]
+    for target, limit, chosen, figure in floors:
+        if chosen:
+            row = min(chosen, key=figure)
+            yield Verdict(
+                target, limit, figure(row), figure(row) >= limit, f"{row.shape} {row.variant}"
+            )
+    for recording, name in [(False, "without"), (True, "recording")]:
+        if some := [call for call in calls if call.records_gradient == recording]:
+            call = max(some, key=lambda call: call.ratio)
+            target = f"Host time {name} a gradient, of the bare op"
+            yield Verdict(target, 1.3, call.ratio, call.ratio <= 1.3, call.name)
+
+
+def _tokens(row: Row) -> int:
+    batch, seq, *_ = map(int, row.shape.split(","))
+    return batch * seq

@@ -1,0 +1,74 @@
+// The rotation of contiguous bfloat16, two elements to a word. Masks and shifts then widen and
+// narrow them, where a loop over single elements spends most of its time on shuffles.
+#pragma once
+
+#include "custom_ops/kernels/cpu/coefficients.h"
+
+namespace fused_rope::cpu {
+
+template <Pairing kPairing>
+class WordRotation {
+ public:
+  // An odd number of pairs would leave a word with an element of each half.
+  static bool Serves(int pairs) { return kPairing == Pairing::kAdjacent || pairs % 2 == 0; }
+
+  explicit WordRotation(int pairs) : words_(pairs), factors_(4 * words_) {}
+
+  void Take(const Coefficients<BFloat16, kPairing>& coefficients) {
+    const float *own = coefficients.own(), *partner = coefficients.partner();
+    float* const factors = factors_.data();
+#pragma GCC ivdep
+    for (int64_t i = 0, words = words_; i < words; ++i) {
+      factors[i] = Plain(own[2 * i]);
+      factors[i + words] = Plain(partner[2 * i]);
+      factors[i + 2 * words] = Plain(own[2 * i + 1]);
+      factors[i + 3 * words] = Plain(partner[2 * i + 1]);
+    }
+  }
+
+  // As Coefficients::Apply.
+  void Apply(const BFloat16* in, UnitStep, BFloat16* out, UnitStep) const {
+    const auto* from = reinterpret_cast<const Word*>(in);
+    auto* to = reinterpret_cast<Word*>(out);
+    const float* const factors = factors_.data();
+    const int64_t words = words_;
+    const auto rotate = [&](int64_t i, uint32_t word, float partner_of_low, float partner_of_high) {
+      const float low = Low(word) * factors[i] + partner_of_low * factors[i + words];
+      const float high =
+          High(word) * factors[i + 2 * words] + partner_of_high * factors[i + 3 * words];
+      to[i] = InHighHalf(low) >> 16 | (InHighHalf(high) & kHighHalf);
+    };
+    if constexpr (kPairing == Pairing::kAdjacent) {
+#pragma GCC ivdep
+      for (int64_t i = 0; i < words; ++i) rotate(i, from[i], High(from[i]), Low(from[i]));
+    } else {
+#pragma GCC ivdep
+      for (int64_t i = 0, half = words / 2; i < half; ++i) {
+        const uint32_t a = from[i], b = from[i + half];
+        rotate(i, a, Low(b), High(b));
+        rotate(i + half, b, Low(a), High(a));
+      }
+    }
+  }
+
+ private:
+  static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+  using Word __attribute__((may_alias, aligned(alignof(BFloat16)))) = uint32_t;
+  static constexpr uint32_t kHighHalf = 0xffff0000;
+
+  static float Low(uint32_t word) { return BitCast<float>(word << 16); }
+  static float High(uint32_t word) { return BitCast<float>(word & kHighHalf); }
+
+  // Rounds to nearest and ties to even. It needs no case for NaN, which could carry into the sign,
+  // because no NaN here has bits in its low half: not the data's, and not a Plain factor.
+  static uint32_t InHighHalf(float value) {
+    const auto bits = BitCast<uint32_t>(value);
+    return bits + 0x7fff + (bits >> 16 & 1);
+  }
+  static float Plain(float factor) { return factor != factor ? NAN : factor; }
+
+  const int64_t words_;
+  std::vector<float> factors_;  // Own and partner for the low elements, then for the high ones.
+};
+
+}  // namespace fused_rope::cpu
