@@ -112,7 +112,7 @@ def main() -> None:
     calls = show(host.HEADER, host.measure_all()) if "host" in groups else []
     with_torch = with_peers and torch_gpu.is_available()
     jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
-    jobs += [*norm.jobs(with_torch), *softmax.jobs(with_torch), *cpu.jobs()]
+    jobs += [*norm.jobs(with_torch), *softmax.jobs(with_torch), *cpu.jobs(not options.no_peers)]
     rows = measure_rows([job for job in jobs if job[0] in groups])
     verdicts = show(targets.HEADER, targets.judge(rows, calls))
 

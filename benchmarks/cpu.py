@@ -23,11 +23,12 @@ SETS, ROUNDS = 8, 15
 UNFUSED = "unfused Paddle"
 
 
-def jobs() -> Iterator[Job]:
+def jobs(with_unfused: bool) -> Iterator[Job]:
     for dtype in ("float32", "bfloat16"):
         for source, pairing in [("tables", "half"), ("tables", "adjacent"), ("base", "half")]:
-            yield "cpu", functools.partial(_rotation, dtype, source, pairing)
-    yield "cpu", _softmax
+            yield "cpu", functools.partial(_rotation, dtype, source, pairing, with_unfused)
+    if with_unfused:
+        yield "cpu", _softmax
 
 
 def _keep_freed_memory() -> None:
@@ -42,7 +43,7 @@ def _on_cpu(array: np.typing.ArrayLike, dtype: str) -> Tensor:
 
 
 @paddle.base.dygraph.guard(paddle.CPUPlace())  # type: ignore[untyped-decorator]
-def _rotation(dtype: str, source: str, pairing: str) -> Row:
+def _rotation(dtype: str, source: str, pairing: str, with_unfused: bool) -> Row:
     _keep_freed_memory()
     x = sample(np.random.default_rng(0), SHAPE, dtype)
     rotation = oracle.Rotation.by_base(np.arange(SHAPE[1]), SHAPE[3], pairing)
@@ -67,12 +68,13 @@ def _rotation(dtype: str, source: str, pairing: str) -> Row:
 
     expected = rotation.forward(x)
     assert_close(ours(0), expected)
-    assert_close(unfused(0), expected, noise=2**16 if dtype == "bfloat16" else 16)
     forward, copy = time_in_turns(
         [ours, lambda i: sets[(i + SETS // 2) % SETS].clone()], ROUNDS, SETS
     )
     row = Row("cpu", ",".join(map(str, SHAPE)), f"CPU, {source}, {pairing}, {dtype}", forward, copy)
-    (row.peers[UNFUSED],) = time_in_turns([unfused], 3, 1)
+    if with_unfused:
+        assert_close(unfused(0), expected)
+        (row.peers[UNFUSED],) = time_in_turns([unfused], 3, 1)
     return row
 
 

@@ -21,6 +21,7 @@ Floats = NDArray[np.float64]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
 OFFSET = 1000
 TOLERANCE = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5}
+FAST_TRIGONOMETRY = 5e-3  # What peers lose who compute far angles in float32.
 
 
 class Problem:
@@ -82,10 +83,11 @@ class Problem:
         angles = ids[:, list(self.layer.axes or [0])] * self.layer.frequencies
         start = self.case.start_and_width[0]
         rotation = oracle.Rotation.by_angles(angles, self.case.pairing, start, self.layer.amplitude)
+        is_peer = name not in ("forward", "backward")
         for x, out in zip(before, run(), strict=True):
             expected = rotation.backward(x) if backward else rotation.forward(x)
             error = np.abs(self._read(out, tokens) - expected).max()
-            if not error <= TOLERANCE[self.case.dtype]:
+            if not error <= TOLERANCE[self.case.dtype] + FAST_TRIGONOMETRY * is_peer:
                 raise AssertionError(f"{name} is off by {error} on {self.case}")
 
     def _read(self, x: Any, tokens: Sequence[tuple[int, int]]) -> Floats:

@@ -49,7 +49,8 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
         return row.lower_of_copy
 
     usual = of("drop-in", "in-place", "layouts", "sources", "dtypes", shapes=TRAINING)
-    beside_paddle = [row for row in rows if "Paddle" in row.peers and row.group != "dtypes"]
+    # In float32 its kernel is itself within 1.2 times of the copy.
+    beside_paddle = [row for row in rows if "Paddle" in row.peers and "float32" not in row.variant]
     sizes = [row.forward.microseconds / _tokens(row) for row in of("sizes")]
     floors: list[tuple[str, float, Sequence[Row], Callable[[Row], float]]] = [
         ("Training shapes, of the copy", 0.96, usual, of_copy),
@@ -70,7 +71,12 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
         ("Norm backward, of the copy", 0.8, of("norm"), of_copy),
         ("Softmax, of the copy", 0.75, of("softmax", shapes=softmax.USUAL), of_copy),
         ("CPU, of clone", 0.8, of("cpu"), of_copy),
-        ("CPU, over the unfused ops", 4, of("cpu"), lambda row: _speedup(row, cpu.UNFUSED)),
+        (
+            "CPU, over the unfused ops",
+            4,
+            [row for row in of("cpu") if row.peers],
+            lambda row: _speedup(row, cpu.UNFUSED),
+        ),
     ]
     for target, limit, chosen, figure in floors:
         if chosen:

@@ -1,9 +1,12 @@
 """The corners of backward, for contiguous operands and for views."""
 
+import contextlib
+
 import numpy as np
 import paddle
 import pytest
 
+from fused_rope_paddle import RotaryEmbedding, masked_softmax_dropout
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.helpers import PAIRINGS, assert_close, gradients_of, sample, tensor, transposed_view
 from tests.oracle import Rotation
@@ -110,3 +113,21 @@ def test_a_hook_sees_the_gradient_and_may_replace_it(rng, leaf):
     (gradient,) = gradients_of([out], [q], [leaf(g).detach()])
     assert_close(seen[0], g)
     assert_close(gradient, rotation.backward(replacement))
+
+
+@pytest.mark.parametrize("op", ["rotation", "in place", "split_qkv", "softmax"])
+def test_absent_inputs_under_hooks_on_saved_tensors(rng, op):
+    layer = RotaryEmbedding(12)
+    call = {
+        "rotation": lambda x: layer(x)[0],
+        "in place": lambda x: layer.rotate_(layer(x)[0])[0],
+        "split_qkv": lambda x: layer.split_qkv(x.reshape([2, 5, 48]), 2, 1)[0],
+        "softmax": masked_softmax_dropout,
+    }[op]
+    x, gradients = tensor(draw(rng)[0], grad=True), []
+    hooks = paddle.autograd.saved_tensors_hooks(lambda x: [x], lambda packed: packed[0])
+    for context in (contextlib.nullcontext(), hooks):  # Paddle 2.6 empties what it unpacks.
+        with context:
+            out = call(x)
+        gradients += gradients_of([out], [x], [out.detach()])
+    np.testing.assert_array_equal(*gradients)

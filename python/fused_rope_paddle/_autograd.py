@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -15,6 +16,14 @@ from ._library import native
 
 _transpose = paddle._C_ops.transpose
 _SAME_ORDER = [0, 1, 2, 3]
+
+
+# Paddle 2.6 crashes if it saves None under saved_tensors_hooks. custom_ops/shape.h takes this for it.
+_ABSENT = (
+    paddle.Tensor(np.empty([0] * 5, np.float32), paddle.CPUPlace())
+    if paddle.version.major == "2"
+    else None
+)
 
 
 def wants_gradient(tensors: Sequence[Tensor]) -> bool:
@@ -41,7 +50,8 @@ def taking_strided_gradients(output: Tensor) -> Tensor:
 
 
 def without_gradients(tensors: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
-    return tuple([x if x is None or x.stop_gradient else x.detach() for x in tensors])
+    """The inputs that an op saves and gives no gradient."""
+    return tuple([_ABSENT if x is None else x if x.stop_gradient else x.detach() for x in tensors])
 
 
 def contiguous(x: Tensor | None) -> Tensor | None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
-from ._autograd import disguised, taking_strided_gradients, wants_gradient
+from ._autograd import disguised, taking_strided_gradients, wants_gradient, without_gradients
 from ._distributed import any_distributed, prepare_angles, run_distributed
 from ._library import native
 from ._registered import run_op
@@ -27,7 +27,7 @@ def rotate_in_place(operands: tuple[Tensor, ...], angles: Angles, attributes: At
                 raise ValueError(f"{name} must not be a leaf that wants a gradient, got one")
 
     def overwrite(*inputs: Tensor) -> Sequence[Tensor]:
-        return run_op(inputs, angles, attributes, "_inplace")
+        return run_op(inputs, without_gradients(angles), attributes, "_inplace")
 
     if any_distributed(operands + angles):
         angles = prepare_angles(operands, angles, attributes)
