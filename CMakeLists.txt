@@ -6,6 +6,7 @@ find_package(Threads REQUIRED)
 include(cmake/Paddle.cmake)
 
 option(FUSED_ROPE_COMPILE_CUDA "Compile the CUDA code even for a Paddle that cannot load it" OFF)
+option(FUSED_ROPE_SANITIZE "Build the C++ with AddressSanitizer and UBSan" OFF)
 option(FUSED_ROPE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -18,6 +19,11 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${FUSED_ROPE_WERROR})
 set(CMAKE_INSTALL_RPATH "$ORIGIN")  # Paddle's own libraries are loaded before ours.
 include_directories(.)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(FUSED_ROPE_SANITIZE)  # Without vptr, which needs type information that Paddle does not export.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize=vptr -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  add_link_options(${sanitizers})
+endif()
 
 if(PADDLE_HAS_CUDA OR FUSED_ROPE_COMPILE_CUDA)
   include(cmake/Cuda.cmake)

@@ -6,8 +6,11 @@ MAKEFLAGS += --no-print-directory
 IN_VENV := . $(VENV)/bin/activate &&
 PIP := $(IN_VENV) pip install --quiet
 SOURCES = $(shell find custom_ops spmd_rules benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+SDIST := $(CURDIR)/build/fused_rope_paddle.tar.gz
+PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
 
-.PHONY: build test test-peers demo generate bench lint format check-cuda clean
+.PHONY: build test test-peers test-install test-paddle-2.6 demo generate bench lint format \
+	check-cuda sanitize clean FORCE
 
 build: $(VENV)/ready
 	$(IN_VENV) python setup.py --quiet build_ext --inplace
@@ -40,11 +43,37 @@ format: $(VENV)/ready
 	$(IN_VENV) ruff format --quiet
 	@$(IN_VENV) clang-format -i $(SOURCES)
 
-# Compiles the CUDA kernels and their glue. It needs nvcc, but neither a GPU nor a GPU Paddle.
+# The sdist, installed into a clean environment that has no Paddle.
+test-install: $(SDIST)
+	scripts/check_install.sh "$(PYTHON)" build/clean $(SDIST)
+
+# The same beside a GPU build of Paddle, then the tests on what was installed. It needs nvcc, no GPU.
+test-paddle-2.6: $(SDIST)
+	CUDAARCHS=$${CUDAARCHS:-90} CMAKE_ARGS=-DFUSED_ROPE_WERROR=ON scripts/check_install.sh \
+		"$(PYTHON)" build/paddle-2.6 "$(SDIST)[test]" paddlepaddle-gpu==2.6.2 setuptools
+	build/paddle-2.6/bin/python -m pytest $(PYTEST_ARGS) -m "not download"
+
+# Compiles the glue for a GPU build of the Paddle in $(VENV), which may itself be a CPU build.
 check-cuda: $(VENV)/ready
-	$(IN_VENV) cmake -S . -B build/cuda -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python \
-		-DFUSED_ROPE_COMPILE_CUDA=ON -DFUSED_ROPE_WERROR=ON
-	$(IN_VENV) cmake --build build/cuda --parallel $$(nproc) --target fused_rope_ops
+	$(IN_VENV) cmake -S . -B build/cuda -G "Unix Makefiles" -DFUSED_ROPE_COMPILE_CUDA=ON \
+		-DFUSED_ROPE_WERROR=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
+	$(MAKE) -C build/cuda custom_ops/device.cc.o
+
+# The CPU kernels and the ops, under AddressSanitizer and UBSan.
+sanitize: $(VENV)/ready
+	$(IN_VENV) CMAKE_ARGS=-DFUSED_ROPE_SANITIZE=ON python setup.py --quiet \
+		build --build-base build/sanitize --build-lib build/sanitize/lib
+	$(IN_VENV) PYTHONPATH=$(CURDIR)/build/sanitize/lib ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		FLAGS_use_system_allocator=1 python -m pytest $(PYTEST_ARGS) --capture=sys \
+		-m "not (gpu or launch or download or unsanitized)"
+
+$(SDIST): $(VENV)/ready FORCE
+	rm -rf build/sdist
+	$(IN_VENV) python -m build --quiet --sdist --no-isolation --outdir build/sdist
+	mv build/sdist/*.tar.gz $@
+
+FORCE:
 
 clean:
 	rm -rf build python/*.egg-info python/fused_rope_paddle/*.so python/fused_rope_paddle/build_info.json

@@ -1,9 +1,12 @@
 # Enables CUDA. Sets CMAKE_CUDA_ARCHITECTURES and FUSED_ROPE_CUDA_INCLUDES.
-find_program(CMAKE_CUDA_COMPILER NAMES $ENV{CUDACXX} nvcc
-             PATHS "$ENV{CUDA_HOME}/bin" /usr/local/cuda/bin)
+if(NOT "$ENV{CUDACXX}" STREQUAL "")
+  find_program(CMAKE_CUDA_COMPILER "$ENV{CUDACXX}")
+else()
+  find_program(CMAKE_CUDA_COMPILER nvcc PATHS "$ENV{CUDA_HOME}/bin" /usr/local/cuda/bin)
+endif()
 if(NOT CMAKE_CUDA_COMPILER)
-  message(FATAL_ERROR "The CUDA kernels need nvcc, which was not found. Install the CUDA toolkit "
-                      "and put nvcc on PATH, or set CUDACXX to it.")
+  message(FATAL_ERROR "This Paddle has CUDA, so the kernels need nvcc, which was not found. Install "
+                      "the CUDA toolkit, 11.8 or later, and put nvcc on PATH or set CUDACXX to it.")
 endif()
 
 if(NOT "$ENV{CUDAARCHS}" STREQUAL "")

@@ -1,12 +1,7 @@
 # Finds the Paddle that Python_EXECUTABLE imports. Defines the target Paddle::Paddle, and
 # PADDLE_ROOT, PADDLE_VERSION, PADDLE_HAS_CUDA and PADDLE_HAS_SPMD.
-# pip's build isolation hides the installed packages through environment variables; -E ignores them.
-foreach(flag IN ITEMS -B -E)
-  if(NOT paddle_facts)
-    execute_process(COMMAND "${Python_EXECUTABLE}" ${flag} "${CMAKE_CURRENT_LIST_DIR}/find_paddle.py"
-                    OUTPUT_VARIABLE paddle_facts COMMAND_ERROR_IS_FATAL ANY)
-  endif()
-endforeach()
+execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/find_paddle.py"
+                OUTPUT_VARIABLE paddle_facts COMMAND_ERROR_IS_FATAL ANY)
 if(NOT paddle_facts)
   message(FATAL_ERROR "${Python_EXECUTABLE} has no Paddle. Install paddlepaddle or paddlepaddle-gpu "
                       "first. With uv, also pass --no-build-isolation.")
@@ -36,4 +31,6 @@ target_include_directories(Paddle::Paddle INTERFACE "${PADDLE_ROOT}/include"
 target_compile_definitions(Paddle::Paddle INTERFACE PADDLE_NO_PYTHON PADDLE_WITH_CUSTOM_KERNEL)
 string(REGEX MATCH "^[0-9]+" paddle_major "${PADDLE_VERSION}")
 target_compile_definitions(Paddle::Paddle INTERFACE FUSED_ROPE_PADDLE_MAJOR=${paddle_major})
+# Unread. It makes another Paddle in the same folder rebuild everything, whatever its files' dates.
+target_compile_definitions(Paddle::Paddle INTERFACE FUSED_ROPE_PADDLE="${PADDLE_VERSION}")
 target_link_libraries(Paddle::Paddle INTERFACE ${paddle_libraries})

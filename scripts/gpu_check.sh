@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds, tests and benchmarks on a GPU machine. It installs nothing: $PYTHON (default python3)
-# must have a GPU Paddle, cmake, setuptools, pytest and ml_dtypes, as .venv has after `make`.
+# must have a GPU Paddle, cmake, setuptools and the extra `test`, as .venv has after `make`.
 #
 #   scripts/gpu_check.sh [build] [test] [sanitize] [bench [BENCHMARK OPTIONS]]
 #

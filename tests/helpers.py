@@ -4,6 +4,7 @@ Nothing here runs one of Paddle's own GPU kernels, so the GPU tests also hold un
 was not built for the card.
 """
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import numpy as np
 import paddle
 import pytest
 
-from fused_rope_paddle._library import HAS_SHARDING_RULES
+from fused_rope_paddle._build_info import HAS_SHARDING_RULES
 
 ROOT = Path(__file__).parents[1]
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
@@ -92,6 +93,15 @@ def gradients_of(outputs, inputs, incoming, **options):
     """Like paddle.grad, but `incoming` arrives as it lies and not as a copy."""
     root = _Seed.apply(lambda: incoming, *outputs)
     return paddle.grad([root], list(inputs), [tensor([1.0])], **options)
+
+
+@contextlib.contextmanager
+def static_mode():
+    paddle.enable_static()
+    try:
+        yield
+    finally:
+        paddle.disable_static()
 
 
 def run_python(*arguments, **environment):

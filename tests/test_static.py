@@ -7,8 +7,9 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.helpers import assert_close, needs_paddle_3, sample, tensor
-from tests.oracle import Rotation
+from fused_rope_paddle import masked_softmax_dropout, rms_norm_rope
+from tests.helpers import assert_close, needs_paddle_3, sample, static_mode, tensor
+from tests.oracle import RmsNorm, Rotation, Softmax
 
 BASE = 1000000.1  # float32 cannot hold it.
 DYNAMIC = [
@@ -118,3 +119,28 @@ def test_inference(rng, saved):
 @pytest.mark.parametrize("reentrant", [True, pytest.param(False, marks=needs_paddle_3)])
 def test_recompute(rng, reentrant):
     check(rng, lambda *inputs: recompute(Model(), *inputs, use_reentrant=reentrant), 2, 5)
+
+
+@pytest.mark.parametrize("op", ["rotation", "rms_norm_rope", "softmax"])
+@pytest.mark.parametrize("wanted", [0, 1])
+def test_one_of_two_inputs_is_frozen(rng, op, wanted):
+    x, g = sample(rng, (2, 1, 5, 2, 8))
+    other, (cos, sin) = sample(rng, 8 if op == "rms_norm_rope" else x.shape), sample(rng, (2, 8))
+    rotation = Rotation(cos, sin, "adjacent")
+    expected = {
+        "rotation": lambda: [Rotation.by_base(np.arange(5), 8, "adjacent").backward(g)] * 2,
+        "rms_norm_rope": lambda: RmsNorm(other, 1e-6).backward(x, rotation.backward(g)),
+        "softmax": lambda: Softmax(x, other).backward(g),
+    }[op]()[wanted]
+    feed = {"x": x.astype(np.float32), "other": other.astype(np.float32)}
+    with static_mode(), paddle.static.program_guard(paddle.static.Program()):
+        inputs = [paddle.static.data(name, array.shape) for name, array in feed.items()]
+        inputs[wanted].stop_gradient = False
+        out = {
+            "rotation": lambda: rope(*inputs)[wanted],
+            "rms_norm_rope": lambda: rms_norm_rope(inputs[0], tensor(cos), tensor(sin), inputs[1]),
+            "softmax": lambda: masked_softmax_dropout(*inputs),
+        }[op]()
+        gradients = paddle.static.gradients([out * tensor(g)], [inputs[wanted]])
+        (actual,) = paddle.static.Executor().run(None, feed, gradients)
+    assert_close(tensor(actual), expected, noise=64)

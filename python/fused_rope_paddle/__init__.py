@@ -1,6 +1,7 @@
 """Fused rotary position embedding for PaddlePaddle."""
 
-from . import apex
+# First, to explain a Paddle that is missing or has changed.
+from . import _build_info, apex  # noqa: F401
 from .attention import SelfMultiheadAttention
 from .functional import fused_rotary_position_embedding
 from .layer import RotaryEmbedding

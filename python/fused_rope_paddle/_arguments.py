@@ -15,6 +15,7 @@ _LONG_DTYPE_NAMES = {
     "fp16": "float16",
     "bf16": "bfloat16",
     "fp32": "float32",
+    "fp64": "float64",
     "fp8_e4m3fn": "float8_e4m3fn",
 }
 _TENSORS = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)

@@ -15,7 +15,8 @@ from paddle import Tensor
 from paddle.autograd import PyLayer
 
 from ._autograd import wants_gradient
-from ._library import HAS_SHARDING_RULES
+from ._build_info import HAS_SHARDING_RULES
+from ._constants import from_numpy
 from ._registered import check_shapes
 from ._signature import Angles, Attributes, seq_dim
 
@@ -114,7 +115,7 @@ def global_positions(seq: int | Tensor, descending: bool = False) -> Tensor:
 @functools.lru_cache(maxsize=16)
 def _arange(bounds: tuple[int, int, int], device: str) -> Tensor:
     """`device` is the current one. Under a CUDA graph, paddle.arange would cache it unwritten."""
-    return paddle.to_tensor(np.arange(*bounds, dtype=np.int64))
+    return from_numpy(np.arange(*bounds, dtype=np.int64))
 
 
 class _ZerosIfUnused(PyLayer):

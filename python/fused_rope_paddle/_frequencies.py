@@ -8,7 +8,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ._scaling import Floats, Spectrum, geometric
+from ._constants import from_numpy, static_float64
+from ._scaling import Spectrum, geometric
 
 
 class Frequencies:
@@ -65,20 +66,11 @@ class Frequencies:
 
     def _beside(self, x: Tensor) -> dict[str, Tensor]:
         if not paddle.in_dynamic_mode():
-            return {name: _static_constant(array) for name, array in self._arrays.items()}
+            return {name: static_float64(array) for name, array in self._arrays.items()}
         place = x.place
         device = place.gpu_device_id() if place.is_gpu_place() else -1
         if device not in self._by_device:
             self._by_device[device] = {
-                name: paddle.to_tensor(array, place=place) for name, array in self._arrays.items()
+                name: from_numpy(array, place) for name, array in self._arrays.items()
             }
         return self._by_device[device]
-
-
-def _static_constant(array: Floats) -> Tensor:
-    if paddle.framework.in_pir_mode():
-        return paddle.assign(array)
-    # The static graph of Paddle 2.6 keeps constants in float32.
-    high = array.astype(np.float32)
-    low = (array - high).astype(np.float32)
-    return paddle.assign(high).astype("float64") + paddle.assign(low).astype("float64")

@@ -33,10 +33,21 @@ def _append_to_legacy_program(
     """The static graph of Paddle 2.6, which wants names. It infers the outputs' dtypes itself."""
     declared, helper = OpProtoHolder.instance().get_op_proto(op), LayerHelper(op)
     given = {x.name: y for x, y in zip(declared.inputs, inputs, strict=True) if y is not None}
+    required = [name for name in given if not name.endswith("@OPTIONAL")]
+    if not all(given[name].stop_gradient for name in required):
+        given |= {name: _wanting_gradient(given[name]) for name in required}
     made = {x.name: helper.create_variable_for_type_inference("float32") for x in declared.outputs}
     named = {x.name: y for x, y in zip(declared.attrs, attributes, strict=False)}  # Then Paddle's.
     helper.append_op(type=op, inputs=given, outputs=made, attrs=named)
     return list(made.values())
+
+
+def _wanting_gradient(x: Tensor) -> Tensor:
+    """That graph fails on a gradient op with a result that nothing wants, so a copy wants it."""
+    if x.stop_gradient:
+        x = paddle.assign(x)
+        x.stop_gradient = False
+    return x
 
 
 def run_op(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ._arguments import rename_arguments, require_flag, require_tensor
+from ._arguments import dtype_name, rename_arguments, require_flag, require_tensor
 from ._dispatch import rotate
 from ._signature import Angles, Attributes
 from ._to_static import unified
@@ -39,7 +39,7 @@ def fused_apply_rotary_pos_emb_cached(
 
 
 def _apply(t: Tensor, tables: dict[str, Tensor], transpose_output_memory: bool) -> Tensor:
-    require_tensor("t", t)
+    _require_dense("t", t)
     if t.ndim != 4:
         raise ValueError(f"t must be [seq, batch, heads, head_dim], got shape {list(t.shape)}")
     angles = Angles(**{name: _batch_major(_NAMES[name], x, t) for name, x in tables.items()})
@@ -55,7 +55,7 @@ def _apply(t: Tensor, tables: dict[str, Tensor], transpose_output_memory: bool) 
 
 
 def _batch_major(name: str, table: Tensor, t: Tensor) -> Tensor:
-    require_tensor(name, table)
+    _require_dense(name, table)
     shape, (seq, batch) = list(table.shape), t.shape[:2]
     known = len(shape) == 4 and min(*shape, seq, batch) >= 0
     if len(shape) != 4 or (known and (shape[0] < seq or shape[1:3] not in ([1, 1], [batch, 1]))):
@@ -66,3 +66,16 @@ def _batch_major(name: str, table: Tensor, t: Tensor) -> Tensor:
         table = table.astype("float64")
     # Where no element moves, so that the result counts as contiguous.
     return table.squeeze([1, 2]) if shape[1:3] == [1, 1] else table.transpose(_SWAP)
+
+
+def _require_dense(name: str, x: Tensor) -> None:
+    """Here Paddle's transpose sees the tensors before the op can refuse them."""
+    require_tensor(name, x)
+    if "float" not in (dtype := dtype_name(x.dtype)):
+        raise TypeError(f"{name} must be floating-point, got {dtype}")
+    if not paddle.in_dynamic_mode():
+        return
+    if x.is_sparse():
+        raise TypeError(f"{name} must be a dense tensor, got a sparse one")
+    if x.is_dense() and not x._is_initialized() and 0 not in x.shape:
+        raise ValueError(f"{name} must hold data, got an uninitialised tensor")

@@ -7,6 +7,7 @@ import paddle
 from paddle import Tensor
 
 from ._arguments import is_tensor, require_integer, require_tensor
+from ._constants import from_numpy
 from ._registered import call
 from ._to_static import unified
 
@@ -44,4 +45,4 @@ def zigzag_positions(seq_len: int, world_size: int, rank: int) -> Tensor:
         raise ValueError(f"seq_len must be a multiple of 2 * world_size, {chunks}, got {seq_len}")
     length = seq_len // chunks
     starts = np.array([[rank], [chunks - 1 - rank]], np.int64) * length
-    return paddle.to_tensor((starts + np.arange(length)).ravel())
+    return from_numpy((starts + np.arange(length)).ravel())

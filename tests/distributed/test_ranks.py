@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from fused_rope_paddle._library import HAS_SHARDING_RULES
+from fused_rope_paddle._build_info import HAS_SHARDING_RULES
 from tests.helpers import needs_rules, run_python, tensor
 
 

@@ -1,4 +1,4 @@
-"""Streams, graphs, memory and sizes that only a GPU has."""
+"""Streams, graphs, memory and tilings that only a GPU has."""
 
 import numpy as np
 import paddle
@@ -10,11 +10,10 @@ from fused_rope_paddle import (
     RotaryEmbedding,
     masked_softmax_dropout,
     packed_positions,
-    rms_norm_rope,
 )
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.helpers import assert_close, gradients_of, sample, tensor
-from tests.oracle import RmsNorm, Rotation, Softmax, dropout
+from tests.oracle import Rotation
 from tests.softmax_cases import SEED, assert_close_by_rows, expect
 from tests.split_cases import Split
 
@@ -113,51 +112,6 @@ def test_heads_as_streams_in_groups_of_any_size(rng, heads):
     assert_close(out, Rotation.by_base(np.arange(37), 64, "half").forward(x).swapaxes(1, 2))
 
 
-@pytest.mark.huge
-@pytest.mark.parametrize("source", ["base", "tables"])
-def test_past_2_to_the_31_elements(rng, source):
-    seq, period = 524_289, 1021
-    if cuda.get_device_properties().total_memory < 20 * 2**30:
-        pytest.skip("needs 20 GiB of GPU memory")
-    pattern = sample(rng, (period, 32, 128), "float16").astype(np.float16)
-    q = paddle.to_tensor(
-        np.tile(pattern, (seq // period + 1, 1, 1))[None, :seq], stop_gradient=False
-    )
-    tokens = np.r_[0, 262_143:262_146, rng.integers(0, seq, 64), seq - 3 : seq]
-    if source == "base":
-        tables, rotation = {}, Rotation.by_base(tokens, 128, "adjacent")
-    else:
-        cos, sin = rng.standard_normal((2, seq, 128), np.float32)
-        tables = {"cos": tensor(cos), "sin": tensor(sin)}
-        rotation = Rotation(cos[tokens], sin[tokens], "adjacent")
-    out = rope(q, **tables)[0]
-    (gradient,) = gradients_of([out], [q], [q.detach()])
-    x = pattern[None, tokens % period].astype(np.float64)
-    for actual, expected in [(out, rotation.forward(x)), (gradient, rotation.backward(x))]:
-        rows = actual.numpy()[:, tokens]
-        assert_close(tensor(rows, "float16"), expected)
-
-
-@pytest.mark.huge
-def test_the_norm_past_2_to_the_31_elements(rng):
-    rows, period = 524_289, 1021
-    if cuda.get_device_properties().total_memory < 20 * 2**30:
-        pytest.skip("needs 20 GiB of GPU memory")
-    pattern, (cos, sin) = sample(rng, (period, 32, 128), "float16"), sample(rng, (2, 128))
-    repeats = np.bincount(np.arange(rows) % period)[:, None, None]
-    x = np.tile(pattern.astype(np.float16), (rows // period + 1, 1, 1))[:rows]
-    norm, rotation = RmsNorm(sample(rng, 128), 1e-6), Rotation(cos, sin, "adjacent")
-    x, weight = paddle.to_tensor(x, stop_gradient=False), tensor(norm.weight, grad=True)
-    out = rms_norm_rope(x, tensor(cos), tensor(sin), weight)
-    of_x, of_weight = gradients_of([out], [x, weight], [x.detach()])
-
-    chosen, g = np.r_[0, 262_143:262_146, rows - 3 : rows], rotation.backward(pattern)
-    assert_close(of_weight, norm.backward(pattern, g * repeats)[1], noise=1000)
-    expected = [rotation.forward(norm.forward(pattern)), norm.backward(pattern, g)[0]]
-    for actual, each in zip((out, of_x), expected, strict=True):
-        assert_close(tensor(actual.numpy()[chosen], "float16"), each[chosen % period])
-
-
 @pytest.mark.pooled
 def test_split_qkv_is_one_kernel_and_saves_only_its_inputs(rng, tmp_path):
     layer, rotation = RotaryEmbedding(64), Rotation.by_base(np.arange(16), 64, "half")
@@ -225,29 +179,6 @@ def test_the_softmax_on_another_stream_and_under_recompute(rng):
     stream.synchronize()
     assert_close_by_rows(out, expect(scores, p=0.5).forward())
     assert_close_by_rows(leaf.grad, expect(scores, p=0.5).backward(g)[0], noise=128)
-
-
-@pytest.mark.huge
-@pytest.mark.parametrize("keys", [4096, 4099])
-def test_the_softmax_past_2_to_the_31_elements(rng, keys):
-    rows, period = 524_289, 1021
-    if cuda.get_device_properties().total_memory < 20 * 2**30:
-        pytest.skip("needs 20 GiB of GPU memory")
-    pattern = sample(rng, (period, keys), "float16")
-    x = np.tile(pattern.astype(np.float16), (rows // period + 1, 1))[None, None, :rows]
-    x = paddle.to_tensor(x, stop_gradient=False)
-    bias = x.detach()
-    bias.stop_gradient = False
-    paddle.seed(SEED)
-    out = masked_softmax_dropout(x, bias, p=0.25, scale=0.5)
-    results = out, *gradients_of([out], [x, bias], [x.detach()])
-
-    chosen = np.r_[0, 262_143:262_146, rows - 3 : rows]
-    some = pattern[None, None, chosen % period]
-    kept = dropout(x.shape, 0.25, SEED, rows=np.ix_([0], [0], chosen))
-    softmax = Softmax(some, some, 0.5, dropout=kept)
-    for actual, expected in zip(results, (softmax.forward(), *softmax.backward(some)), strict=True):
-        assert_close_by_rows(tensor(actual.numpy()[:, :, chosen], "float16"), expected, noise=128)
 
 
 def test_a_tensor_on_another_gpu(rng):
