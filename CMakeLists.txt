@@ -43,6 +43,7 @@ target_compile_options(kernels PRIVATE
 # The ops and their rules need no Python, so that C++ inference can load them too.
 add_library(fused_rope_ops SHARED
   custom_ops/device.cc
+  custom_ops/no_second_derivative.cc
   custom_ops/packed_positions.cc
   custom_ops/tensors.cc
   custom_ops/norm_rotate/op.cc
@@ -51,6 +52,7 @@ add_library(fused_rope_ops SHARED
   custom_ops/norm_rotate/split_qkv.cc
   custom_ops/rotate/angles.cc
   custom_ops/rotate/op.cc
+  custom_ops/rotate/overlap.cc
   custom_ops/rotate/run.cc
   custom_ops/rotate/signature.cc
   custom_ops/softmax/op.cc

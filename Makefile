@@ -59,14 +59,8 @@ check-cuda: $(VENV)/ready
 		-DFUSED_ROPE_WERROR=ON -DPython_EXECUTABLE=$(CURDIR)/$(VENV)/bin/python
 	$(MAKE) -C build/cuda custom_ops/device.cc.o
 
-# The CPU kernels and the ops, under AddressSanitizer and UBSan.
 sanitize: $(VENV)/ready
-	$(IN_VENV) CMAKE_ARGS=-DFUSED_ROPE_SANITIZE=ON python setup.py --quiet \
-		build --build-base build/sanitize --build-lib build/sanitize/lib
-	$(IN_VENV) PYTHONPATH=$(CURDIR)/build/sanitize/lib ASAN_OPTIONS=detect_leaks=0 \
-		LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-		FLAGS_use_system_allocator=1 python -m pytest $(PYTEST_ARGS) --capture=sys \
-		-m "not (gpu or launch or download or unsanitized)"
+	$(IN_VENV) scripts/sanitize.sh $(PYTEST_ARGS)
 
 $(SDIST): $(VENV)/ready FORCE
 	rm -rf build/sdist

@@ -12,18 +12,13 @@ from setuptools.command.build_ext import build_ext
 CPU_PADDLE = "paddlepaddle>=3.3,<3.4"
 
 
-def find_paddle(*options: str) -> list[str]:
-    script = Path(__file__).parent / "cmake" / "find_paddle.py"
-    found = subprocess.check_output([sys.executable, script, *options], text=True)
-    return found.split(";") if found else []
-
-
 def paddle_requirement() -> list[str]:
     """Empty unless the user has no Paddle, because the CPU and GPU builds overwrite each other."""
-    if find_paddle("--installed") or "UV" in os.environ:  # uv hides what the user has.
+    find_paddle = [sys.executable, str(Path(__file__).parent / "cmake" / "find_paddle.py")]
+    if subprocess.run([*find_paddle, "--user-has-none"]).returncode != 0:
         return []
-    fetched = find_paddle()
-    return [f"paddlepaddle=={fetched[1]}" if fetched else CPU_PADDLE]
+    fetched = subprocess.check_output(find_paddle, text=True)
+    return [f"paddlepaddle=={fetched.split(';')[1]}" if fetched else CPU_PADDLE]
 
 
 class CMakeBuild(build_ext):

@@ -3,8 +3,9 @@
 execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_CURRENT_LIST_DIR}/find_paddle.py"
                 OUTPUT_VARIABLE paddle_facts COMMAND_ERROR_IS_FATAL ANY)
 if(NOT paddle_facts)
-  message(FATAL_ERROR "${Python_EXECUTABLE} has no Paddle. Install paddlepaddle or paddlepaddle-gpu "
-                      "first. With uv, also pass --no-build-isolation.")
+  message(FATAL_ERROR "${Python_EXECUTABLE} finds no Paddle. Install paddlepaddle or "
+                      "paddlepaddle-gpu first, and turn build isolation off: --no-build-isolation "
+                      "for uv, --no-isolation for build.")
 endif()
 list(POP_FRONT paddle_facts PADDLE_ROOT PADDLE_VERSION PADDLE_HAS_CUDA)
 message(STATUS "Paddle ${PADDLE_VERSION} (CUDA ${PADDLE_HAS_CUDA}): ${PADDLE_ROOT}")

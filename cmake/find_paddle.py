@@ -1,11 +1,12 @@
 """Prints the folder, version and CUDA support of the Paddle to build for, as a CMake list.
 
 It prints nothing if there is none. It does not import Paddle, which is slow and may need a driver.
-With --installed it overlooks one that the build has fetched for itself.
+With --user-has-none it only succeeds if it is certain that the user has no Paddle.
 """
 
 import importlib.util
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -22,15 +23,25 @@ def visible() -> str:
     return f"{root};{version['full_version']};{'ON' if has_cuda else 'OFF'}"
 
 
-def installed() -> str:
-    """Looks past build isolation, to the environment that the user is in."""
-    if "pip-build-env-" in os.environ.get("PYTHONPATH", ""):  # pip's is made of variables.
-        return _visible_to(sys.executable)
+def users_python() -> str | None:
+    """The interpreter behind any build isolation, if that can be told."""
+    if "UV" in os.environ and "builds-" in sys.prefix:
+        return None
     if not Path(sys.prefix).name.startswith(("build-env-", "pip-build-env-")):
-        return visible()
-    # `python -m build` makes an environment, and leaves the one that is active in these.
+        return sys.executable
+    # A throwaway environment. From Python 3.11 it records its maker.
+    maker = re.search(r"^command = (.+) -m venv", Path(sys.prefix, "pyvenv.cfg").read_text(), re.M)
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
-    return _visible_to(f"{active}/bin/python") if active else ""
+    return maker[1] if maker else active and f"{active}/bin/python"
+
+
+def installed() -> str:
+    """The user's own Paddle."""
+    python = users_python()
+    # pip's usual isolation is made of environment variables.
+    if python == sys.executable and "pip-build-env-" not in os.environ.get("PYTHONPATH", ""):
+        return visible()
+    return _visible_to(python) if python else ""
 
 
 def _visible_to(python: str) -> str:
@@ -38,5 +49,6 @@ def _visible_to(python: str) -> str:
 
 
 if __name__ == "__main__":
-    found = "" if "--visible" in sys.argv else installed()
-    print(found if found or "--installed" in sys.argv else visible(), end="")
+    if "--user-has-none" in sys.argv:
+        sys.exit(not users_python() or bool(installed()))
+    print(visible() if "--visible" in sys.argv else installed() or visible(), end="")

@@ -49,19 +49,29 @@ inline void SetInferDTypes(paddle::OpMetaInfoBuilder& op, int order, paddle::Inf
   if (order == 0 || FUSED_ROPE_PADDLE_MAJOR >= 3) op.SetInferDtypeFn(infer);
 }
 
+inline void RaiseForSecondDerivative(Context*) {
+  PADDLE_THROW(
+      phi::errors::Unimplemented("the fused norm and softmax ops have no second derivative"));
+}
+
 // Left unregistered, it would count as zero. `variable` names the op's first input.
 inline void RefuseSecondDerivative(const std::string& op, const std::string& variable) {
   paddle::OpMetaInfoBuilder(std::string(op), 2)
       .Inputs({variable})
       .Outputs({paddle::New(paddle::Grad(variable))})
-      .SetKernelFn([](Context*) {
-        PADDLE_THROW(phi::errors::Unimplemented(
-            "rms_norm_rope, split_qkv and masked_softmax_dropout have no second derivative"));
-      });
+      .SetKernelFn(RaiseForSecondDerivative);
 }
 
 inline std::vector<Tensor> InputsOf(Context* context) {
   return Undisguised(*context->AllMutableInput());
+}
+
+// The inputs of a gradient op that takes `gradients` after what forward saved.
+inline std::vector<Tensor> SavedInputsOf(Context* context, size_t gradients) {
+  std::vector<Tensor> inputs = InputsOf(context);
+  Require(inputs.size() > gradients, "what this backward needs was freed by an earlier one. ",
+          "Pass that one retain_graph=True");
+  return inputs;
 }
 
 inline void SetOutputs(Context* context, const std::vector<paddle::Tensor>& outputs) {

@@ -36,10 +36,6 @@ const void* DataOf(const Tensor& tensor);
 // Zero for a dimension of one element, which makes it broadcast and never spoils alignment.
 int64_t StrideOf(const Tensor& tensor, int dim);
 
-// False if two of the elements may share memory.
-bool ElementsAreDistinct(const Tensor& tensor);
-bool ElementsAreDistinct(const Tensor& a, const Tensor& b);
-
 // Paddle copies a view before a custom op sees it. A disguise passes for a contiguous tensor of the
 // same shape and history, and the op gets the view back from it. Reading one as data raises.
 Tensor Disguise(const Tensor& view);

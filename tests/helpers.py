@@ -23,7 +23,7 @@ PAIRINGS = ["half", "adjacent"]
 
 needs_rules = pytest.mark.skipif(not HAS_SHARDING_RULES, reason="sharding rules need Paddle 3.3")
 needs_paddle_3 = pytest.mark.skipif(
-    paddle.version.major == "2", reason="Paddle 2.6 lacks this mode"
+    paddle.version.major == "2", reason="needs a feature of Paddle 3"
 )
 
 

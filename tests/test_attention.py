@@ -1,8 +1,11 @@
 """SelfMultiheadAttention. It needs Paddle's matrix products, so it is tested on the CPU alone."""
 
+import copy
+
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
 from fused_rope_paddle import RotaryEmbedding, SelfMultiheadAttention
@@ -120,3 +123,15 @@ def test_bad_calls(rng):
         layer(x[0])
     with pytest.raises(ValueError, match="positions must be None in a layer without rope"):
         layer(x, positions=3)
+
+
+def test_under_recompute_and_the_default_to_static(rng):
+    layer = make(rng, dropout=0.25, rope=RotaryEmbedding(HEAD_DIM))
+    (x, g), results = sample(rng, (2, BATCH, SEQ, EMBED)), []
+    for run in (layer, lambda x: recompute(layer, x), paddle.jit.to_static(copy.deepcopy(layer))):
+        leaf = tensor(x, grad=True)
+        paddle.seed(SEED)
+        run(leaf).backward(tensor(g))
+        results.append(leaf.grad)
+    for gradient in results[1:]:
+        assert_close(gradient, values(results[0]), noise=64)

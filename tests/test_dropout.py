@@ -64,7 +64,7 @@ class Twice(paddle.nn.Layer):
         return [masked_softmax_dropout(scores, p=0.5, training=self.training) for _ in range(2)]
 
 
-@pytest.mark.parametrize("full_graph", [True, pytest.param(False, marks=needs_paddle_3)])
+@pytest.mark.parametrize("full_graph", [True, False])
 def test_a_static_program_neither_merges_equal_calls_nor_repeats_a_mask(rng, full_graph):
     scores = tensor(sample(rng, (2, 3, 4, 16)), grad=True)
     model = paddle.jit.to_static(Twice(), full_graph=full_graph)

@@ -58,6 +58,7 @@ def test_a_row_with_no_key_left_is_zeros(device, rng, mask_dtype, keys):
     scores, g = sample(rng, (2, 2, 1, 2, keys))
     mask = sample_mask(rng, (2, keys), mask_dtype)
     mask[1] = False if mask_dtype == "bool" else -np.inf
+    g[1, ..., 0] = np.inf
     inputs = [tensor(scores, grad=True), tensor(mask, mask_dtype, grad=mask_dtype != "bool")]
     out = masked_softmax_dropout(*inputs, p=0.1)
     variables = [x for x in inputs if not x.stop_gradient]
@@ -80,11 +81,12 @@ def test_nan_and_infinity_stay_in_their_row_and_masks_hide_them(device, rng, bad
     scores, g = sample(rng, (2, 1, 1, 9, keys))
     mask = np.arange(keys)[None] != 3
     expected = expect(scores, mask, causal=True)
-    scores[..., 4, 0] = scores[..., 5, 3] = scores[..., 6, -1] = bad
+    of_scores, _ = expected.backward(g)
+    scores[..., 4, 0] = scores[..., 5, 3] = scores[..., 6, -1] = g[..., 7, 3] = g[..., 7, -1] = bad
     leaf = tensor(scores, grad=True)
     out = masked_softmax_dropout(leaf, tensor(mask, "bool"), causal=True)
     results = out, *gradients_of([out], [leaf], [tensor(g)])
-    for result, wanted in zip(results, (expected.forward(), expected.backward(g)[0]), strict=True):
+    for result, wanted in zip(results, (expected.forward(), of_scores), strict=True):
         assert np.isnan(values(result)[0, 0, 4, :3]).all()
         others = np.delete(values(result), 4, axis=2)
         assert_close_by_rows(tensor(others), np.delete(wanted, 4, axis=2), noise=128)

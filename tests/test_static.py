@@ -40,7 +40,7 @@ def check(rng, model, batch, seq):
         assert_close(given.grad, rotation.backward(x), noise=2000)
 
 
-@pytest.mark.parametrize("full_graph", [True, pytest.param(False, marks=needs_paddle_3)])
+@pytest.mark.parametrize("full_graph", [True, False])
 def test_to_static_with_changing_shapes(rng, full_graph):
     model = paddle.jit.to_static(Model(), DYNAMIC if full_graph else None, full_graph=full_graph)
     for batch, seq in [(2, 5), (3, 7), (4, 9), (1, 1), (5, 3)]:

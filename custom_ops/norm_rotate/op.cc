@@ -21,7 +21,7 @@ void Forward(Context* context) {
 template <GetOp kOp>
 void Backward(Context* context) {
   WithPaddleErrors([&] {
-    const std::vector<Tensor> all = InputsOf(context);
+    const std::vector<Tensor> all = SavedInputsOf(context, kOp().outputs.size());
     const auto gradients = all.end() - kOp().outputs.size();
     SetOutputs(context, NormBackward(kOp(), {all.begin(), gradients}, {gradients, all.end()},
                                      context->Attrs()));

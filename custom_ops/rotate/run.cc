@@ -5,6 +5,7 @@
 #include "custom_ops/device.h"
 #include "custom_ops/errors.h"
 #include "custom_ops/rotate/angles.h"
+#include "custom_ops/rotate/overlap.h"
 
 namespace fused_rope {
 namespace {

@@ -23,7 +23,7 @@ void Forward(Context* context) {
 template <bool kOfMask>
 void Backward(Context* context) {
   WithPaddleErrors([&] {
-    SetOutputs(context, SoftmaxBackward(InputsOf(context), OptionsOf(context), kOfMask));
+    SetOutputs(context, SoftmaxBackward(SavedInputsOf(context, 1), OptionsOf(context), kOfMask));
   });
 }
 

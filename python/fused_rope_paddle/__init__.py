@@ -1,7 +1,7 @@
 """Fused rotary position embedding for PaddlePaddle."""
 
 # First, to explain a Paddle that is missing or has changed.
-from . import _build_info, apex  # noqa: F401
+from . import _build_info, _static_gradients, apex  # noqa: F401
 from .attention import SelfMultiheadAttention
 from .functional import fused_rotary_position_embedding
 from .layer import RotaryEmbedding
@@ -9,6 +9,8 @@ from .norm import rms_norm_rope
 from .patching import patch
 from .positions import packed_positions, zigzag_positions
 from .softmax import masked_softmax_dropout
+
+_static_gradients.install()
 
 __version__ = "0.1.0"
 __all__ = [

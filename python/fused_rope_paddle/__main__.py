@@ -1,4 +1,4 @@
-"""Prints what this build is, and checks each op on each device against float64 NumPy."""
+"""Prints what this build is, and checks the kernels on each device against float64 NumPy."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ def run_ops() -> Iterator[tuple[str, Tensor, NDArray[np.float64]]]:
     yield "its gradient", paddle.grad([out], [leaf], [q])[0], x * cos - turned * sin
     rms = np.sqrt((x * x).mean(axis=-1, keepdims=True) + 1e-6)
     yield "rms_norm_rope", rms_norm_rope(q, *tables, pairing="half"), (x * cos + turned * sin) / rms
+    split = RotaryEmbedding(64).split_qkv(q.reshape([2, 16, 256]), 2, 1)[0]
+    yield "split_qkv", split, (x * cos + turned * sin)[:, :, :2]
     softmax = np.exp(x) / np.exp(x).sum(axis=-1, keepdims=True)
     yield "masked_softmax_dropout", masked_softmax_dropout(q), softmax
 

@@ -18,7 +18,7 @@ _transpose = paddle._C_ops.transpose
 _SAME_ORDER = [0, 1, 2, 3]
 
 
-# Paddle 2.6 crashes if it saves None under saved_tensors_hooks. custom_ops/shape.h takes this for it.
+# Paddle 2.6 crashes if it saves None under saved_tensors_hooks. The ops take this for None.
 _ABSENT = (
     paddle.Tensor(np.empty([0] * 5, np.float32), paddle.CPUPlace())
     if paddle.version.major == "2"

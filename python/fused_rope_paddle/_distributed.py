@@ -17,8 +17,6 @@ from paddle.autograd import PyLayer
 from ._autograd import wants_gradient
 from ._build_info import HAS_SHARDING_RULES
 from ._constants import from_numpy
-from ._registered import check_shapes
-from ._signature import Angles, Attributes, seq_dim
 
 _ONE_AT_A_TIME = "on distributed tensors, {} needs a call with one output"
 
@@ -42,16 +40,6 @@ def with_placeholders(inputs: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
     """None beside a distributed tensor crashes Paddle. custom_ops/shape.h takes this for None."""
     placeholder = paddle.empty([0] * 5)
     return tuple(placeholder if x is None else x for x in inputs)
-
-
-def prepare_angles(operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes) -> Angles:
-    """Checks the call, and returns angle inputs with which every shard knows where it lies."""
-    require_sharding_rules()
-    check_shapes(operands, angles, attributes)  # Before anything is resharded.
-    seq = operands[0].shape[seq_dim(attributes.layout)]
-    if not _has_entry_per_token(angles, seq):
-        angles = angles._replace(position_ids=global_positions(seq))
-    return Angles(*with_placeholders(x if x is None else x.detach() for x in angles))
 
 
 def run_distributed(
@@ -94,14 +82,6 @@ def _has_empty_shard(x: Tensor) -> bool:
 
 def _refuse_hook(hook: object) -> None:
     raise NotImplementedError(_ONE_AT_A_TIME.format("a hook on an output with an empty shard"))
-
-
-def _has_entry_per_token(angles: Angles, seq: int) -> bool:
-    """A shard learns where it lies only from an input that the rule can shard along with it."""
-    table = angles.radians if angles.cos is None else angles.cos
-    if angles.position_ids is not None or table is None:
-        return angles.position_ids is not None
-    return bool(table.shape[0 if table.ndim == 2 else 1] == seq)
 
 
 def global_positions(seq: int | Tensor, descending: bool = False) -> Tensor:

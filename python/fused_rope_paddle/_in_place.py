@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import paddle
 from paddle import Tensor
 
 from ._autograd import disguised, taking_strided_gradients, wants_gradient, without_gradients
-from ._distributed import any_distributed, prepare_angles, run_distributed
+from ._dispatch import placing_shards
+from ._distributed import any_distributed, require_sharding_rules
 from ._library import native
-from ._registered import run_op
+from ._modes import call_in_any_mode
+from ._registered import call, check_rotation_shapes, describe_rotation
 from ._signature import OPERAND_NAMES, Angles, Attributes
 
 
@@ -26,15 +26,17 @@ def rotate_in_place(operands: tuple[Tensor, ...], angles: Angles, attributes: At
             if x.is_leaf and not x.stop_gradient:
                 raise ValueError(f"{name} must not be a leaf that wants a gradient, got one")
 
-    def overwrite(*inputs: Tensor) -> Sequence[Tensor]:
-        return run_op(inputs, without_gradients(angles), attributes, "_inplace")
-
     if any_distributed(operands + angles):
-        angles = prepare_angles(operands, angles, attributes)
+        require_sharding_rules()
+        check_rotation_shapes(operands, angles, attributes)
         _require_no_resharding(operands, attributes.layout)
-        histories = run_distributed(overwrite, operands)
+        op, values = describe_rotation(operands, attributes)
+        angles = placing_shards(operands[0], angles, attributes)
+        histories = call_in_any_mode(f"{op}_inplace", operands, angles, values, distributed=True)
     elif recording:
-        outputs = overwrite(*(disguised(x.detach() if x.stop_gradient else x) for x in operands))
+        op, values = describe_rotation(operands, attributes)
+        inputs = tuple(disguised(x.detach() if x.stop_gradient else x) for x in operands)
+        outputs = call(f"{op}_inplace", inputs + without_gradients(angles), values)
         histories = tuple(x.detach() for x in operands)
         for history, output in zip(histories, outputs, strict=True):
             native.adopt_history(history, output)  # The output itself may be a disguise.

@@ -2,11 +2,9 @@
 
 from paddle.utils.cpp_extension import load_op_meta_info_and_register_op
 
-from . import _static_gradients
 from ._build_info import FOLDER
 
 load_op_meta_info_and_register_op(str(FOLDER / "libfused_rope_ops.so"))
-_static_gradients.install()
 
 from . import _native as native  # noqa: E402
 

@@ -33,3 +33,8 @@ def call_in_any_mode(
     require_sharding_rules()
     aliases = with_placeholders(x if x is None else x.detach() for x in constants)
     return run_distributed(lambda *xs: call(op, xs + aliases, attributes)[:kept], variables)
+
+
+def extent(x: Tensor, dim: int) -> int | Tensor:
+    """The length of a dimension: a number if the program knows it, else a tensor."""
+    return x.shape[dim] if x.shape[dim] >= 0 else paddle.shape(x)[dim]

@@ -50,19 +50,19 @@ def _wanting_gradient(x: Tensor) -> Tensor:
     return x
 
 
-def run_op(
-    operands: tuple[Tensor, ...],
-    angles: tuple[Tensor | None, ...],
-    attributes: Attributes,
-    suffix: str = "",
-) -> Sequence[Tensor]:
+def describe_rotation(
+    operands: tuple[Tensor, ...], attributes: Attributes
+) -> tuple[str, tuple[object, ...]]:
+    """The op's name, and all of its attributes."""
     dim, heads = attributes.layout.index("h"), []
     for x in operands:  # The op itself refuses a wrong rank.
         heads.append(shape[dim] if len(shape := x.shape) > dim else 0)
-    return call(_ROTATIONS[len(operands)] + suffix, operands + angles, (*attributes, heads))
+    return _ROTATIONS[len(operands)], (*attributes, heads)
 
 
-def check_shapes(operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes) -> None:
+def check_rotation_shapes(
+    operands: tuple[Tensor, ...], angles: Angles, attributes: Attributes
+) -> None:
     """Raises what the op would raise when it ran."""
     native.check_rotation_shapes(shapes_of(operands + angles), attributes)
 

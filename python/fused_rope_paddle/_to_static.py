@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import paddle
+from paddle.base import core
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 _F = TypeVar("_F", bound=Callable[..., object])
@@ -17,9 +19,26 @@ def unified(function: _F) -> _F:
     """Has the function called as it is, not translated or split at a graph break."""
     if hasattr(paddle.jit, "marker"):
         paddle.jit.marker.unified(function)
-    else:
-        paddle.jit.not_to_static(function)
-    return function
+        return function
+    paddle.jit.not_to_static(function)
+    return function if inspect.isclass(function) else _hidden_from_bytecode_translator(function)
+
+
+def _hidden_from_bytecode_translator(function: _F) -> _F:
+    """That of Paddle 2.6 heeds no marker, and garbles the calls that it splits."""
+    from paddle.jit.sot.psdb import fallback
+
+    @functools.wraps(function)
+    def hidden(*args: Any, **kwargs: Any) -> Any:
+        fallback()  # It does nothing, but the translator gives up on seeing it.
+        translator = core.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            core.set_eval_frame(translator)
+
+    vars(hidden)["__signature__"] = inspect.signature(function)  # to_static binds inputs by it.
+    return cast(_F, hidden)
 
 
 def refuse_shards_under_jit(traced_as_distributed: bool) -> None:

@@ -53,7 +53,6 @@ class SelfMultiheadAttention(paddle.nn.Layer):
         self,
         x: Tensor,
         mask: Tensor | None = None,
-        *,
         causal: bool = False,
         positions: int | Tensor | None = None,
     ) -> Tensor:
@@ -61,7 +60,8 @@ class SelfMultiheadAttention(paddle.nn.Layer):
 
         Args:
             x: [batch, seq, embed_dim].
-            mask: As for masked_softmax_dropout.
+            mask: As for masked_softmax_dropout. So two dimensions are [batch, seq] of padding, where
+                Paddle's layer would take them for [seq, seq].
             causal: Whether each token sees only itself and those before it.
             positions: As for calling `rope`.
         """

@@ -22,10 +22,10 @@ from ._dispatch import rotate
 from ._distributed import any_distributed, global_positions
 from ._frequencies import Frequencies
 from ._in_place import rotate_in_place
+from ._modes import extent
 from ._norm_ops import SPLIT_QKV, common_attributes, run_norm_op
 from ._scaling import Floats, make_spectrum, scheme_of
 from ._signature import LAYOUTS, PAIRINGS, Angles, Attributes, float_bits, seq_dim
-from ._static import extent
 from ._to_static import unified
 
 _NAMES = {"position_ids": "positions", "offset": "positions"}

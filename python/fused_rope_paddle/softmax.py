@@ -17,10 +17,9 @@ from ._arguments import (
 from ._autograd import contiguous, wants_gradient
 from ._distributed import any_distributed, global_positions
 from ._library import native
-from ._modes import call_in_any_mode
+from ._modes import call_in_any_mode, extent
 from ._registered import shapes_of
 from ._signature import float_bits
-from ._static import extent
 from ._to_static import refuse_recompute_pass, unified
 
 _sites = itertools.count()

@@ -5,7 +5,7 @@ import paddle
 import pytest
 
 from fused_rope_paddle import SelfMultiheadAttention
-from tests.helpers import assert_close, sample, static_mode, tensor, values
+from tests.helpers import assert_close, needs_paddle_3, sample, static_mode, tensor, values
 from tests.robustness.every_op import OPS, WIDTH, Case
 
 
@@ -70,11 +70,45 @@ def test_in_a_static_program_it_is_right_or_raises(rng, op):
         x.stop_gradient = False
         out = case.call(x, tensor(case.vector))
         (first,) = paddle.static.gradients([out * out], [x])
-        if case.uses_vector or paddle.framework.in_pir_mode():
+
+        def second_derivative():
+            fetched = paddle.static.gradients([first * x], [x])
+            return paddle.static.Executor().run(None, {"x": case.x.astype(np.float32)}, fetched)[0]
+
+        if case.uses_vector:
             with pytest.raises(NotImplementedError, match="no second derivative"):
-                paddle.static.gradients([first * x], [x])
+                second_derivative()
             return
-        (second,) = paddle.static.gradients([first * x], [x])
-        (actual,) = paddle.static.Executor().run(None, {"x": case.x.astype(np.float32)}, [second])
+        actual = second_derivative()
     case.g = 4 * case.expected()[0]
     assert_close(tensor(actual), case.expected()[1], noise=64)
+
+
+@needs_paddle_3
+@pytest.mark.parametrize("op", ["layer", "split_qkv", "softmax"])
+def test_a_to_static_function_may_return_a_gradient(rng, op):
+    case = Case(rng, op, 5)
+    call = paddle.jit.marker.unified(lambda x, vector: case.call(x, vector))
+
+    @paddle.jit.to_static(full_graph=True)
+    def gradient(x, vector, g):
+        return paddle.grad([call(x, vector) * g], [x], create_graph=True)[0]
+
+    g = tensor(case.g[:, :, : 2 if op == "split_qkv" else 4], grad=True)
+    first = gradient(*case.inputs(), g)
+    assert_close(first, case.expected()[1], noise=64)
+    if case.uses_vector:
+        with pytest.raises(NotImplementedError, match="no second derivative"):
+            first.backward(tensor(case.x))
+    else:
+        first.backward(tensor(case.x))
+        assert_close(g.grad, case.expected()[0], noise=64)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_a_second_backward_asks_for_retain_graph(rng, op):
+    case = Case(rng, op, 5)
+    out = case.call(*case.inputs())
+    out.backward(out.detach())
+    with pytest.raises(Exception, match="retain_graph"):
+        out.backward(out.detach())

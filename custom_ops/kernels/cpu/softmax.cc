@@ -55,6 +55,9 @@ class Worker {
     Normalise(row);
     Widen<T>(params_.gradient, StartOf(row), others_);
     Drop(row, others_);
+    for (size_t i = 0; i < values_.size(); ++i) {  // Infinity at a masked key would spoil the row.
+      others_[i] = Choose(values_[i] == 0, 0, others_[i]);
+    }
     const float mean = SumOfProducts(values_, others_), scale = params_.scale;
     for (size_t i = 0; i < values_.size(); ++i) values_[i] *= others_[i] - mean;
     for (size_t i = 0; sums && i < values_.size(); ++i) sums[i] += values_[i];

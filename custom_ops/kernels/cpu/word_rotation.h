@@ -28,23 +28,27 @@ class WordRotation {
 
   // As Coefficients::Apply.
   void Apply(const BFloat16* in, UnitStep, BFloat16* out, UnitStep) const {
-    const auto* from = reinterpret_cast<const Word*>(in);
-    auto* to = reinterpret_cast<Word*>(out);
+    const auto read = [&](int64_t i) {
+      uint32_t word;
+      std::memcpy(&word, in + 2 * i, sizeof(word));
+      return word;
+    };
     const float* const factors = factors_.data();
     const int64_t words = words_;
     const auto rotate = [&](int64_t i, uint32_t word, float partner_of_low, float partner_of_high) {
       const float low = Low(word) * factors[i] + partner_of_low * factors[i + words];
       const float high =
           High(word) * factors[i + 2 * words] + partner_of_high * factors[i + 3 * words];
-      to[i] = InHighHalf(low) >> 16 | (InHighHalf(high) & kHighHalf);
+      word = InHighHalf(low) >> 16 | (InHighHalf(high) & kHighHalf);
+      std::memcpy(static_cast<void*>(out + 2 * i), &word, sizeof(word));
     };
     if constexpr (kPairing == Pairing::kAdjacent) {
 #pragma GCC ivdep
-      for (int64_t i = 0; i < words; ++i) rotate(i, from[i], High(from[i]), Low(from[i]));
+      for (int64_t i = 0; i < words; ++i) rotate(i, read(i), High(read(i)), Low(read(i)));
     } else {
 #pragma GCC ivdep
       for (int64_t i = 0, half = words / 2; i < half; ++i) {
-        const uint32_t a = from[i], b = from[i + half];
+        const uint32_t a = read(i), b = read(i + half);
         rotate(i, a, Low(b), High(b));
         rotate(i + half, b, Low(a), High(a));
       }
@@ -53,7 +57,6 @@ class WordRotation {
 
  private:
   static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-  using Word __attribute__((may_alias, aligned(alignof(BFloat16)))) = uint32_t;
   static constexpr uint32_t kHighHalf = 0xffff0000;
 
   static float Low(uint32_t word) { return BitCast<float>(word << 16); }

@@ -45,18 +45,15 @@ struct LaunchShape {
 template <typename... Args>
 void LaunchKernel(void (*kernel)(Args...), const LaunchShape& shape, cudaStream_t stream,
                   const Args&... args) {
-#if CUDART_VERSION >= 12030  // The first whose graphs can capture such a launch.
+  constexpr bool kGraphsCanOverlap = CUDART_VERSION >= 12030;
   cudaLaunchAttribute overlap;
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes = KernelsAwait(reinterpret_cast<const void*>(kernel)) ? 1 : 0;
+  const unsigned attributes =
+      kGraphsCanOverlap && KernelsAwait(reinterpret_cast<const void*>(kernel));
   const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes,
                                   stream,     &overlap,    attributes};
   Check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
-#else
-  kernel<<<shape.grid, shape.block, shape.shared_bytes, stream> > >(args...);
-  Check(cudaGetLastError(), "launch a kernel");
-#endif
 }
 
 }  // namespace fused_rope::cuda

@@ -24,7 +24,10 @@ class Terms {
     exponentials_.Compute(params, row, tile, scores);
 #pragma unroll
     for (int v = 0; v < Tile<kWidth>::kVectors; ++v) {
-      gradient_.vectors[v].KeepOnly(kept >> v * kWidth);
+      // Infinity at a masked key would spoil the row.
+      gradient_.vectors[v].KeepOnly([&](int i) {
+        return (kept >> (v * kWidth + i) & 1) && exponentials_[v * kWidth + i] != 0;
+      });
     }
   }
 

@@ -24,10 +24,11 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector {
 
   __device__ Real operator[](int i) const { return static_cast<Real>(elements[i]); }
 
-  // Zeroes each element whose bit is clear.
-  __device__ void KeepOnly(uint32_t bits) {
+  // Zeroes each element for whose index `keeps` is false.
+  template <typename Keeps>
+  __device__ void KeepOnly(const Keeps& keeps) {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) elements[i] = bits >> i & 1 ? elements[i] : T{};
+    for (int i = 0; i < kWidth; ++i) elements[i] = keeps(i) ? elements[i] : T{};
   }
 
   __device__ static Vector Rounded(const Real* values) {
@@ -52,10 +53,11 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector<T, kWidth, true> {
     }
   }
 
-  __device__ void KeepOnly(uint32_t bits) {
+  template <typename Keeps>
+  __device__ void KeepOnly(const Keeps& keeps) {
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      if (!(bits >> i & 1)) words[i / 2] &= i % 2 ? 0x0000ffffu : 0xffff0000u;
+      if (!keeps(i)) words[i / 2] &= i % 2 ? 0x0000ffffu : 0xffff0000u;
     }
   }
 
