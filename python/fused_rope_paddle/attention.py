@@ -60,8 +60,8 @@ class SelfMultiheadAttention(paddle.nn.Layer):
 
         Args:
             x: [batch, seq, embed_dim].
-            mask: As for masked_softmax_dropout. So two dimensions are [batch, seq] of padding, where
-                Paddle's layer would take them for [seq, seq].
+            mask: As for masked_softmax_dropout. So two dimensions are [batch, seq] of padding,
+                where Paddle's layer would take them for [seq, seq].
             causal: Whether each token sees only itself and those before it.
             positions: As for calling `rope`.
         """
