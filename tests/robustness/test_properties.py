@@ -1,4 +1,8 @@
-"""Any valid call matches the oracle, in values and gradients."""
+"""Any valid call matches the oracle, in values and gradients.
+
+Paddle copies some views with kernels of its own, which the GPU tests do without: those given to the
+norm and the softmax, and tables and ids if a gradient is wanted. Those are views on the CPU alone.
+"""
 
 import functools
 
@@ -21,13 +25,19 @@ def wider(draw, dtype):
     return dtype if dtype == "float64" else draw.one_of(dtype, "float32")
 
 
-def draw_ids(draw, shapes, rows):
+def draw_ids(draw, shapes, rows, strided):
     ids = draw.rng.integers(0, rows, draw.one_of(*shapes))
-    return ids, draw.store(ids, draw.one_of("int32", "int64"))
+    return ids, draw.store(ids, draw.one_of("int32", "int64"), strided=strided)
 
 
-def check_rotation(draw, call, rotation, layout, dtype, shapes):
-    data, grad = [draw.values(shape, dtype) for shape in shapes], draw.flag()
+def draw_route(draw, device):
+    """Whether a gradient is wanted, and whether tables and ids may then be views."""
+    grad = draw.flag()
+    return grad, device == "cpu" or not grad
+
+
+def check_rotation(draw, call, rotation, layout, dtype, shapes, grad):
+    data = [draw.values(shape, dtype) for shape in shapes]
     inputs = [draw.store(in_layout(x, layout), dtype, grad=grad) for x in data]
 
     def backward(*incoming):
@@ -62,8 +72,7 @@ def draw_layer(draw, batch, seq, layout, strided=True):
     if draw.flag():
         shapes = [(seq,), (1, seq), (batch, seq)]
         shapes += [(max(axes) + 1, batch, seq)] if axes and max(axes) else []
-        ids = draw.rng.integers(0, 30, draw.one_of(*shapes))
-        positions = draw.store(ids, draw.one_of("int32", "int64"), strided=strided)
+        ids, positions = draw_ids(draw, shapes, 30, strided)
     per_pair = np.moveaxis(ids[axes], 0, -1) if ids.ndim == 3 else ids[..., None]
     angles = per_pair * oracle.frequencies(base, 2 * pairs) / (factor or 1)
     return layer, positions, oracle.Rotation.by_angles(angles, pairing, start)
@@ -71,12 +80,15 @@ def draw_layer(draw, batch, seq, layout, strided=True):
 
 @holds_for_any_draw
 def test_the_drop_in(device, draw):
+    grad, strided = draw_route(draw, device)
     (batch, seq), width = draw.sizes(2), 2 * draw(PAIRS)
     dtype, pairing, layout = (draw.one_of(*x) for x in (DTYPES, PAIRINGS, LAYOUTS[:2]))
     options = {"use_neox_rotary_style": pairing == "adjacent", "time_major": layout == "sbhd"}
     ids, rows, head_dim = np.arange(seq), seq + draw.one_of(0, 3), width
     if draw.flag():
-        ids, options["position_ids"] = draw_ids(draw, [(seq,), (1, seq), (batch, seq)], rows)
+        ids, options["position_ids"] = draw_ids(
+            draw, [(seq,), (1, seq), (batch, seq)], rows, strided
+        )
     rotation = oracle.Rotation.by_base(ids, width, pairing)
     if draw.flag():
         leading, of_tables = (
@@ -84,7 +96,7 @@ def test_the_drop_in(device, draw):
             wider(draw, dtype),
         )
         tables = draw.values((2, *leading, width), of_tables)
-        options["cos"], options["sin"] = (draw.store(x, of_tables) for x in tables)
+        options["cos"], options["sin"] = (draw.store(x, of_tables, strided=strided) for x in tables)
         per_batch = np.broadcast_to(tables.reshape(2, -1, rows, width), (2, batch, rows, width))
         rotation = oracle.Rotation(*per_batch[:, np.arange(batch)[:, None], ids], pairing)
         head_dim += draw.one_of(0, 0, 1, 8, 16)
@@ -93,20 +105,21 @@ def test_the_drop_in(device, draw):
         return library.fused_rotary_position_embedding(*operands, **options)
 
     shapes = [(batch, seq, heads, head_dim) for heads in draw.sizes(draw.one_of(1, 2, 3))]
-    check_rotation(draw, call, rotation, layout, dtype, shapes)
+    check_rotation(draw, call, rotation, layout, dtype, shapes, grad)
 
 
 @holds_for_any_draw
 def test_the_layer(device, draw):
+    grad, strided = draw_route(draw, device)
     layout, (batch, seq) = draw.one_of(*LAYOUTS), draw.sizes(2)
     batch = 1 if layout == "thd" else batch
-    layer, positions, rotation = draw_layer(draw, batch, seq, layout)
+    layer, positions, rotation = draw_layer(draw, batch, seq, layout, strided)
     shapes = [(batch, seq, heads, layer.head_dim) for heads in draw.sizes(draw.one_of(1, 2))]
 
     def call(*operands):
         return layer(*operands, positions=positions)
 
-    check_rotation(draw, call, rotation, layout, draw.one_of(*DTYPES), shapes)
+    check_rotation(draw, call, rotation, layout, draw.one_of(*DTYPES), shapes, grad)
 
 
 @holds_for_any_draw
@@ -123,6 +136,7 @@ def test_the_layer_in_place(device, draw):
 
 @holds_for_any_draw
 def test_apex(device, draw):
+    grad, strided = draw_route(draw, device)
     (batch, seq, heads), width, dtype = draw.sizes(3), 2 * draw(PAIRS), draw.one_of(*DTYPES)
     shape, swap = (seq + draw.one_of(0, 2), draw.one_of(1, batch), 1, width), draw.flag()
     if draw.flag():
@@ -133,13 +147,12 @@ def test_apex(device, draw):
         of_tables = "float64" if dtype == "float64" else "float32"
         tables = [draw.values(shape, of_tables)]
         cos, sin = np.cos(tables[0]), np.sin(tables[0])
-    stored = [draw.store(x, of_tables) for x in tables]
+    stored = [draw.store(x, of_tables, strided=strided) for x in tables]
     rotation = oracle.Rotation(*(x[:seq, :, 0].swapaxes(0, 1) for x in (cos, sin)), "half")
     shapes = [(batch, seq, heads, width + draw.one_of(0, 1, 8))]
-    check_rotation(draw, lambda t: [function(t, *stored, swap)], rotation, "sbhd", dtype, shapes)
-
-
-# The ops below leave it to Paddle to copy views, which on a GPU takes Paddle's own kernels.
+    check_rotation(
+        draw, lambda t: [function(t, *stored, swap)], rotation, "sbhd", dtype, shapes, grad
+    )
 
 
 @holds_for_any_draw
