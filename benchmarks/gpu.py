@@ -145,7 +145,6 @@ def time_calls(step: Step, count: int, synchronize: Callable[[], None]) -> float
     return statistics.median(samples)
 
 
-@functools.cache
 def time_copy(traffic: int) -> Timing:
     """Reads half of `traffic` and writes the other half.
 

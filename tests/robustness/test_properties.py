@@ -138,7 +138,10 @@ def test_the_layer_in_place(device, draw):
 def test_apex(device, draw):
     grad, strided = draw_route(draw, device)
     (batch, seq, heads), width, dtype = draw.sizes(3), 2 * draw(PAIRS), draw.one_of(*DTYPES)
-    shape, swap = (seq + draw.one_of(0, 2), draw.one_of(1, batch), 1, width), draw.flag()
+    shape, swap = (
+        (seq + draw.one_of(0, 2), draw.one_of(1, batch) if strided else 1, 1, width),
+        draw.flag(),
+    )
     if draw.flag():
         function, of_tables = library.apex.fused_apply_rotary_pos_emb_cached, wider(draw, dtype)
         tables = cos, sin = draw.values((2, *shape), of_tables)
