@@ -113,6 +113,7 @@ def main() -> None:
     with_torch = with_peers and torch_gpu.is_available()
     jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
     jobs += [*norm.jobs(with_torch), *softmax.jobs(with_torch), *cpu.jobs(not options.no_peers)]
+    jobs.sort(key=lambda job: job[0] == "sizes")  # The card is slow just after freeing so much.
     rows = measure_rows([job for job in jobs if job[0] in groups])
     verdicts = show(targets.HEADER, targets.judge(rows, calls))
 

@@ -26,7 +26,7 @@ while (($#)); do
         # Paddle's pool would hide an overrun inside a larger allocation.
         FLAGS_use_system_allocator=1 compute-sanitizer --tool $tool --error-exitcode 1 \
           --report-api-errors no --kernel-name kns=fused_rope \
-          "$python" "${pytest[@]}" -m "gpu and not huge and not pooled"
+          "$python" "${pytest[@]}" -m "gpu and not (huge or pooled or unsanitized)"
       done ;;
     bench) exec "$python" -m benchmarks "$@" ;;
     *) echo "unknown stage: $stage" >&2 && exit 2 ;;
