@@ -24,9 +24,11 @@ while (($#)); do
     sanitize)
       for tool in memcheck racecheck; do
         # Paddle's pool would hide an overrun inside a larger allocation.
+        # The test of several threads hangs under this tool, and the generated calls are many.
         FLAGS_use_system_allocator=1 compute-sanitizer --tool $tool --error-exitcode 1 \
           --report-api-errors no --kernel-name kns=fused_rope \
-          "$python" "${pytest[@]}" -m "gpu and not (huge or pooled or unsanitized)"
+          "$python" "${pytest[@]}" -m "gpu and not (huge or pooled)" \
+          --ignore tests/robustness --ignore tests/test_package.py
       done ;;
     bench) exec "$python" -m benchmarks "$@" ;;
     *) echo "unknown stage: $stage" >&2 && exit 2 ;;
