@@ -49,18 +49,19 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
         return row.lower_of_copy
 
     usual = of("drop-in", "in-place", "layouts", "sources", "dtypes", shapes=TRAINING)
-    # In float32 its kernel is itself within 1.2 times of the copy.
-    beside_paddle = [row for row in rows if "Paddle" in row.peers and "float32" not in row.variant]
+    beside_paddle = [row for row in rows if "Paddle" in row.peers]
+    decoding = [row for row in beside_paddle if row.shape in map(str, DECODE)]
+    training = [row for row in beside_paddle if row.shape in map(str, TRAINING)]
+    wide = [row for row in training if "float32" in row.variant]
+    narrow = [row for row in training if row not in wide]
     sizes = [row.forward.microseconds / _tokens(row) for row in of("sizes")]
     floors: list[tuple[str, float, Sequence[Row], Callable[[Row], float]]] = [
         ("Training shapes, of the copy", 0.96, usual, of_copy),
         ("Head sizes and windows, of the copy", 0.92, of("heads"), of_copy),
         ("Over the fastest peer", 1, [row for row in rows if row.peers], _over_fastest_peer),
-        *(
-            (f"{name} shapes, over Paddle's kernel", limit, chosen, _over_paddle)
-            for name, limit, shapes in [("Training", 1.45, TRAINING), ("Decode", 3.5, DECODE)]
-            for chosen in [[row for row in beside_paddle if row.shape in map(str, shapes)]]
-        ),
+        ("16-bit training shapes, over Paddle's kernel", 1.45, narrow, _over_paddle),
+        ("float32 training shapes, over Paddle's kernel", 1.45, wide, _over_paddle),
+        ("Decode shapes, over Paddle's kernel", 3.5, decoding, _over_paddle),
         (
             "Best time per byte, of each size's",
             1 / 1.05,

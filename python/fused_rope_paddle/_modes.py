@@ -22,15 +22,15 @@ def call_in_any_mode(
     kept: int | None = None,
 ) -> Sequence[Tensor]:
     """Only `variables` get gradients. `kept` counts the outputs, if the rest are for backward."""
+    if distributed:
+        require_sharding_rules()
     if not paddle.in_dynamic_mode():
         refuse_shards_under_jit(distributed)
         if distributed:
-            require_sharding_rules()
             constants = with_placeholders(constants)
         return call(op, variables + constants, attributes)[:kept]
     if not distributed:
         return call(op, variables + without_gradients(constants), attributes)[:kept]
-    require_sharding_rules()
     aliases = with_placeholders(x if x is None else x.detach() for x in constants)
     return run_distributed(lambda *xs: call(op, xs + aliases, attributes)[:kept], variables)
 
