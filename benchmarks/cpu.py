@@ -15,8 +15,8 @@ from benchmarks.backward import saved_bytes
 from benchmarks.host import time_in_turns
 from benchmarks.results import Job, Row
 from fused_rope_paddle import fused_rotary_position_embedding, masked_softmax_dropout
-from tests import oracle
-from tests.helpers import assert_close, sample, tensor
+from tests.support import oracle
+from tests.support.helpers import assert_close, sample, tensor
 
 SHAPE, SCORES = (1, 2048, 32, 128), (4, 16, 512, 512)
 SETS, ROUNDS = 8, 15

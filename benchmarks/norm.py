@@ -25,7 +25,7 @@ from fused_rope_paddle import (
     fused_rotary_position_embedding,
     rms_norm_rope,
 )
-from tests import oracle
+from tests.support import oracle
 
 Floats = NDArray[np.float64]
 DTYPE, FLOAT8, TOKENS, EPS = "bfloat16", "float8_e4m3fn", 32768, 1e-6

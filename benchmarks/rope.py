@@ -15,7 +15,7 @@ from benchmarks.backward import prepare_backward, time_backward
 from benchmarks.results import Row
 from benchmarks.rope_cases import DROP_IN_SOURCES, Case
 from fused_rope_paddle import RotaryEmbedding, fused_rotary_position_embedding, packed_positions
-from tests import oracle
+from tests.support import oracle
 
 Floats = NDArray[np.float64]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}

@@ -16,7 +16,7 @@ from benchmarks import gpu, torch_gpu
 from benchmarks.nvcc import BUILD, Library, for_each_dtype
 from benchmarks.results import Timing
 from benchmarks.rope import Problem
-from tests import oracle
+from tests.support import oracle
 
 PADDLE_HEADER = "paddle/phi/kernels/fusion/gpu/fused_rope_utils.h"
 Timings = dict[str, Timing]

@@ -16,7 +16,7 @@ from benchmarks import gpu, torch_gpu
 from benchmarks.backward import prepare_backward, saved_bytes, time_backward
 from benchmarks.results import Job, Row
 from fused_rope_paddle import masked_softmax_dropout
-from tests import oracle
+from tests.support import oracle
 
 DTYPE, P, SCALE, SEED, CHECKED_ROWS = "float16", 0.1, 0.125, 1, 4
 USUAL = [(32, 16, 512, 512), (4, 16, 2048, 2048)]

@@ -28,7 +28,7 @@ while (($#)); do
         FLAGS_use_system_allocator=1 compute-sanitizer --tool $tool --error-exitcode 1 \
           --report-api-errors no --kernel-name kns=fused_rope \
           "$python" "${pytest[@]}" -m "gpu and not (huge or pooled)" \
-          --ignore tests/robustness --ignore tests/test_package.py
+          --ignore tests/robustness --ignore tests/packaging
       done ;;
     bench) exec "$python" -m benchmarks "$@" ;;
     *) echo "unknown stage: $stage" >&2 && exit 2 ;;

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from ._constants import from_numpy, static_float64
-from ._scaling import Spectrum, geometric
+from ._models.scaling import Spectrum, geometric
 
 
 class Frequencies:

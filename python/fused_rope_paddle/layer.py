@@ -17,14 +17,14 @@ from ._arguments import (
     require_positive,
     require_tensor,
 )
-from ._config import arguments_from_config
 from ._dispatch import rotate
 from ._distributed import any_distributed, global_positions
 from ._frequencies import Frequencies
 from ._in_place import rotate_in_place
+from ._models.config import arguments_from_config
+from ._models.scaling import Floats, make_spectrum, scheme_of
 from ._modes import extent
 from ._norm_ops import SPLIT_QKV, common_attributes, run_norm_op
-from ._scaling import Floats, make_spectrum, scheme_of
 from ._signature import LAYOUTS, PAIRINGS, Angles, Attributes, float_bits, seq_dim
 from ._to_static import unified
 

@@ -10,8 +10,8 @@ from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed.cases import assert_shard, check, check_without_traffic, shard
 from tests.distributed.norm_cases import check_norm_ops
 from tests.distributed.softmax_cases import check_softmax, check_softmax_without_traffic
-from tests.helpers import sample, tensor, values
-from tests.oracle import Rotation
+from tests.support.helpers import sample, tensor, values
+from tests.support.oracle import Rotation
 
 LINE = dist.ProcessMesh(np.arange(8))
 GRID = dist.ProcessMesh(np.arange(8).reshape(2, 4))

@@ -9,8 +9,8 @@ import paddle.distributed as dist
 
 from fused_rope_paddle import RotaryEmbedding
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.helpers import assert_close, in_layout, sample, tensor, values
-from tests.oracle import Rotation, frequencies
+from tests.support.helpers import assert_close, in_layout, sample, tensor, values
+from tests.support.oracle import Rotation, frequencies
 
 HEAD_DIM = 8
 SOURCES = [

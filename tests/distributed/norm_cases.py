@@ -8,9 +8,9 @@ import paddle.distributed as dist
 
 from fused_rope_paddle import RotaryEmbedding, rms_norm_rope
 from tests.distributed.cases import assert_shard, placements, shard
-from tests.helpers import assert_close, sample, tensor
-from tests.oracle import RmsNorm, Rotation
-from tests.split_cases import Split
+from tests.support.helpers import assert_close, sample, tensor
+from tests.support.oracle import RmsNorm, Rotation
+from tests.support.split_cases import Split
 
 
 def check_weight_gradient(weight, expected, where, has_peers):

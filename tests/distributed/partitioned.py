@@ -16,8 +16,8 @@ from tests.distributed.cases import (
     placements,
     shard,
 )
-from tests.helpers import in_layout, sample, tensor, values
-from tests.softmax_cases import SEED, expect
+from tests.support.helpers import in_layout, sample, tensor, values
+from tests.support.softmax_cases import SEED, expect
 
 MESH = dist.ProcessMesh(np.arange(8).reshape(2, 4))
 COLLECTIVES = {

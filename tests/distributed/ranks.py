@@ -8,8 +8,8 @@ from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed.cases import SOURCES, check, check_without_traffic, shard
 from tests.distributed.norm_cases import check_norm_ops
 from tests.distributed.softmax_cases import check_softmax, check_softmax_without_traffic
-from tests.helpers import assert_close, sample, tensor, values
-from tests.oracle import Rotation
+from tests.support.helpers import assert_close, sample, tensor, values
+from tests.support.oracle import Rotation
 
 
 def whole(x):

@@ -8,8 +8,8 @@ import paddle.distributed as dist
 
 from fused_rope_paddle import masked_softmax_dropout
 from tests.distributed.cases import assert_shard, placements, shard
-from tests.helpers import assert_close, sample, tensor
-from tests.softmax_cases import SEED, expect, sample_mask
+from tests.support.helpers import assert_close, sample, tensor
+from tests.support.softmax_cases import SEED, expect, sample_mask
 
 DIMS = "bhqk"
 

@@ -8,7 +8,7 @@ import pytest
 
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from fused_rope_paddle._build_info import HAS_SHARDING_RULES
-from tests.helpers import needs_rules, run_python, tensor
+from tests.support.helpers import needs_rules, run_python, tensor
 
 
 @needs_rules

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.helpers import assert_close, numpy_dtype, run_python, sample, tensor, values
-from tests.oracle import Rotation
+from tests.support.helpers import assert_close, numpy_dtype, run_python, sample, tensor, values
+from tests.support.oracle import Rotation
 
 DIGEST = """
 import hashlib, numpy as np, paddle
 from fused_rope_paddle import fused_rotary_position_embedding as rope, rms_norm_rope
 from fused_rope_paddle import masked_softmax_dropout
 from fused_rope_paddle._library import native
-from tests.helpers import DTYPES, sample, tensor
+from tests.support.helpers import DTYPES, sample, tensor
 
 paddle.set_device("cpu")
 digest, rng = hashlib.sha256(), np.random.default_rng(0)

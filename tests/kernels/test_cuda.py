@@ -12,10 +12,10 @@ from fused_rope_paddle import (
     packed_positions,
 )
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.helpers import assert_close, gradients_of, sample, tensor
-from tests.oracle import Rotation
-from tests.softmax_cases import SEED, assert_close_by_rows, expect
-from tests.split_cases import Split
+from tests.support.helpers import assert_close, gradients_of, sample, tensor
+from tests.support.oracle import Rotation
+from tests.support.softmax_cases import SEED, assert_close_by_rows, expect
+from tests.support.split_cases import Split
 
 pytestmark = pytest.mark.gpu
 LINEAR = {"rope_type": "linear", "factor": 2}

@@ -12,9 +12,9 @@ from fused_rope_paddle import (
     rms_norm_rope,
 )
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.helpers import assert_close, gradients_of, sample, tensor
-from tests.oracle import RmsNorm, Rotation, Softmax, dropout
-from tests.softmax_cases import SEED, assert_close_by_rows
+from tests.support.helpers import assert_close, gradients_of, sample, tensor
+from tests.support.oracle import RmsNorm, Rotation, Softmax, dropout
+from tests.support.softmax_cases import SEED, assert_close_by_rows
 
 pytestmark = [pytest.mark.gpu, pytest.mark.huge]
 

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fused_rope_paddle import RotaryEmbedding
-from fused_rope_paddle._families import FAMILIES
-from tests.configs import CONFIGS
-from tests.helpers import sample, tensor, values
+from fused_rope_paddle._models.families import FAMILIES
+from tests.models.configs import CONFIGS
+from tests.support.helpers import sample, tensor, values
 
 REASON = "run `make test-peers` for the tests against other libraries"
 torch = pytest.importorskip("torch", reason=REASON)
@@ -87,7 +87,7 @@ def test_proportional_scaling(rng):
 def test_no_scaling_type_is_missing():
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    from fused_rope_paddle._scaling import _SCHEMES
+    from fused_rope_paddle._models.scaling import _SCHEMES
 
     assert ROPE_INIT_FUNCTIONS.keys() <= _SCHEMES.keys()
 

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.helpers import assert_close, gradients_of, numpy_dtype, sample, tensor
+from tests.support.helpers import assert_close, gradients_of, numpy_dtype, sample, tensor
 
 SIZES = st.integers(1, 5)
 PAIRS = st.integers(1, 12) | st.sampled_from([16, 20, 32, 64, 72, 132])

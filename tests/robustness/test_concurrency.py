@@ -6,8 +6,8 @@ import numpy as np
 import paddle
 import pytest
 
-from tests.helpers import tensor, values
-from tests.robustness.every_op import OPS, Case
+from tests.support.every_op import OPS, Case
+from tests.support.helpers import tensor, values
 
 SEQ = 1500  # Enough for the CPU kernels to start threads of their own.
 

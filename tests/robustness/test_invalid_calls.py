@@ -7,8 +7,8 @@ import numpy as np
 import paddle
 import pytest
 
-from tests.helpers import static_mode
 from tests.robustness.calls import Array, op_calls, public_calls
+from tests.support.helpers import static_mode
 
 EAGER_CALLS, STATIC_CALLS = 500, 100  # For each function and each op.
 NAMES = [*public_calls(2, 2, 2, 4), *op_calls(2, 2, 2, 4)]

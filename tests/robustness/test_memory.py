@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.helpers import run_python
+from tests.support.helpers import run_python
 
 
 @pytest.mark.pooled

@@ -5,8 +5,8 @@ import paddle
 import pytest
 
 from fused_rope_paddle import SelfMultiheadAttention
-from tests.helpers import assert_close, needs_paddle_3, sample, static_mode, tensor, values
-from tests.robustness.every_op import OPS, WIDTH, Case
+from tests.support.every_op import OPS, WIDTH, Case
+from tests.support.helpers import assert_close, needs_paddle_3, sample, static_mode, tensor, values
 
 
 @pytest.mark.parametrize("where", ["x", "g"])

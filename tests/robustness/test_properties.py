@@ -11,11 +11,19 @@ import paddle
 from hypothesis import strategies as st
 
 import fused_rope_paddle as library
-from tests import oracle
-from tests.helpers import DTYPES, PAIRINGS, assert_close, gradients_of, in_layout, tensor, values
 from tests.robustness.strategies import PAIRS, holds_for_any_draw
-from tests.softmax_cases import SEED, expect, sample_mask
-from tests.split_cases import Split
+from tests.support import oracle
+from tests.support.helpers import (
+    DTYPES,
+    PAIRINGS,
+    assert_close,
+    gradients_of,
+    in_layout,
+    tensor,
+    values,
+)
+from tests.support.softmax_cases import SEED, expect, sample_mask
+from tests.support.split_cases import Split
 
 LAYOUTS = ["bshd", "sbhd", "bhsd", "thd"]
 

@@ -5,8 +5,8 @@ import itertools
 import paddle
 import pytest
 
-from tests.helpers import needs_rules
 from tests.spmd_rules.placements import ABSENT, only, placement_of, spec
+from tests.support.helpers import needs_rules
 
 pytestmark = needs_rules
 SCORES = "bhqk"

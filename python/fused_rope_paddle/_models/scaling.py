@@ -1,0 +1,174 @@
+"""Every scaling scheme as frequencies and an amplitude, in float64.
+
+The schemes have the names and keys that they have in Hugging Face's config.json.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._arguments import require_choice, require_flag, require_positive
+
+Floats = NDArray[np.float64]
+ORIGINAL_LENGTH = "original_max_position_embeddings"
+MAX_LENGTH = "max_position_embeddings"
+
+
+@dataclasses.dataclass(frozen=True)
+class Spectrum:
+    """Radians per position for each pair. Some schemes change them for lengths above `limit`."""
+
+    frequencies: Floats
+    amplitude: float = 1.0
+    limit: float | None = None
+    long_frequencies: Floats | None = None  # LongRoPE takes these.
+    growth: float = 0.0  # Dynamic NTK slows the last pair by 1 + growth * (length - limit).
+
+
+def geometric(base: float, pairs: int) -> Floats:
+    return np.power(base, -np.arange(pairs) / pairs)
+
+
+class _Keys:
+    """A scheme's settings. A null counts as absent."""
+
+    def __init__(self, scheme: str, settings: Mapping[str, Any]) -> None:
+        self._scheme = scheme
+        self.given = {key: value for key, value in settings.items() if value is not None}
+
+    def required(self, key: str) -> Any:
+        if key not in self.given:
+            raise ValueError(f"{self._scheme} scaling needs the key {key!r}, got {[*self.given]}")
+        return self.given[key]
+
+    def number(self, key: str, default: float | None = None) -> float:
+        if default is not None and key not in self.given:
+            return default
+        return require_positive(f"scaling[{key!r}]", self.required(key))
+
+    def per_pair(self, key: str, pairs: int) -> Floats:
+        entries = self.required(key)
+        if np.ndim(entries) != 1 or len(entries) != pairs:
+            raise ValueError(f"scaling[{key!r}] must list {pairs} numbers, got {entries!r}")
+        return np.array([require_positive(f"each of scaling[{key!r}]", x) for x in entries])
+
+    def stretch(self) -> float:
+        """The factor, which some models leave to follow from their two lengths."""
+        if "factor" not in self.given and MAX_LENGTH in self.given:
+            return self.number(MAX_LENGTH) / self.number(ORIGINAL_LENGTH)
+        return self.number("factor")
+
+
+def _unscaled(keys: _Keys, base: float, pairs: int) -> Spectrum:
+    return Spectrum(geometric(base, pairs))
+
+
+def _linear(keys: _Keys, base: float, pairs: int) -> Spectrum:
+    return Spectrum(geometric(base, pairs) / keys.number("factor"))
+
+
+def _proportional(keys: _Keys, base: float, pairs: int) -> Spectrum:
+    turning = np.arange(pairs) < int(keys.number("partial_rotary_factor", 1.0) * pairs)
+    return Spectrum(geometric(base, pairs) * turning / keys.number("factor", 1.0))
+
+
+def _dynamic(keys: _Keys, base: float, pairs: int) -> Spectrum:
+    if "alpha" in keys.given:  # Hunyuan's, which raises the base once and for all.
+        return Spectrum(
+            geometric(base * keys.number("alpha") ** (pairs / max(pairs - 1, 1)), pairs)
+        )
+    only_original = ORIGINAL_LENGTH in keys.given and MAX_LENGTH not in keys.given
+    limit = keys.number(ORIGINAL_LENGTH if only_original else MAX_LENGTH)
+    return Spectrum(geometric(base, pairs), limit=limit, growth=keys.number("factor") / limit)
+
+
+def _blend(frequencies: Floats, factor: float, slowed: Floats) -> Floats:
+    """Each frequency as it is where `slowed` is 0, and divided by `factor` where it is 1."""
+    return frequencies * (1 + np.clip(slowed, 0, 1) * (1 / factor - 1))
+
+
+def _llama3(keys: _Keys, base: float, pairs: int) -> Spectrum:
+    low, high = keys.number("low_freq_factor"), keys.number("high_freq_factor")
+    if high < low:
+        raise ValueError(f"scaling['high_freq_factor'] must be at least {low}, got {high}")
+    frequencies = geometric(base, pairs)
+    turns = frequencies * keys.number(ORIGINAL_LENGTH) / math.tau
+    slowed = (high - turns) / (high - low) if high > low else (turns < low).astype(np.float64)
+    return Spectrum(_blend(frequencies, keys.number("factor"), slowed))
+
+
+def _yarn(keys: _Keys, base: float, pairs: int) -> Spectrum:
+    factor, length = keys.stretch(), keys.number(ORIGINAL_LENGTH)
+    if base <= 1:
+        raise ValueError(f"base must be above 1 for yarn scaling, got {base}")
+    # The pairs that make this many turns over the original length bound the ramp.
+    first, last = (
+        pairs * math.log(length / (math.tau * keys.number(key, turns)), base)
+        for key, turns in (("beta_fast", 32.0), ("beta_slow", 1.0))
+    )
+    if require_flag("scaling['truncate']", keys.given.get("truncate", True)):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    slowed = (np.arange(pairs, dtype=np.float64) - first) / (last - first or 0.001)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    amplitude = gain(1)
+    if keys.given.get("mscale") and keys.given.get("mscale_all_dim"):
+        amplitude = gain(keys.number("mscale")) / gain(keys.number("mscale_all_dim"))
+    frequencies = _blend(geometric(base, pairs), factor, slowed)
+    return Spectrum(frequencies, keys.number("attention_factor", amplitude))
+
+
+def _longrope(keys: _Keys, base: float, pairs: int) -> Spectrum:
+    limit = keys.number(ORIGINAL_LENGTH)
+    if "short_mscale" in keys.given or "long_mscale" in keys.given:
+        amplitude = keys.number("short_mscale")
+        if keys.number("long_mscale") != amplitude:
+            raise ValueError(f"scaling['long_mscale'] must equal short_mscale, {amplitude}")
+    elif "attention_factor" in keys.given:
+        amplitude = keys.number("attention_factor")
+    else:
+        amplitude = math.sqrt(1 + math.log(max(keys.stretch(), 1), max(limit, 2)))
+    short, long = (
+        geometric(base, pairs) / keys.per_pair(key, pairs)
+        for key in ("short_factor", "long_factor")
+    )
+    return Spectrum(short, amplitude, limit, long)
+
+
+_SCHEMES: dict[str, Callable[[_Keys, float, int], Spectrum]] = {
+    "default": _unscaled,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "yarn": _yarn,
+    "longrope": _longrope,
+    "llama3": _llama3,
+    "proportional": _proportional,
+    # Older names.
+    "mrope": _unscaled,
+    "su": _longrope,
+}
+
+
+def scheme_of(scaling: Mapping[str, Any]) -> str:
+    name = scaling.get("rope_type") or scaling.get("type")
+    if name is None:
+        raise ValueError(f"scaling needs the key 'rope_type' or 'type', got {[*scaling]}")
+    return require_choice("the scaling type", name, _SCHEMES)
+
+
+def make_spectrum(scaling: Mapping[str, Any] | None, base: float, pairs: int) -> Spectrum:
+    if scaling is None:
+        return Spectrum(geometric(base, pairs))
+    if not isinstance(scaling, Mapping):
+        raise TypeError(f"scaling must be a dict or None, got {type(scaling).__name__}")
+    scheme = scheme_of(scaling)
+    return _SCHEMES[scheme](_Keys(scheme, scaling), base, pairs)
