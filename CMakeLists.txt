@@ -40,33 +40,21 @@ target_link_libraries(kernels PUBLIC Threads::Threads)
 target_compile_options(kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
 
-# The ops and their rules need no Python, so that C++ inference can load them too.
-add_library(fused_rope_ops SHARED
+# The ops and their rules need no Python, so that C++ inference can use them too.
+file(GLOB op_sources CONFIGURE_DEPENDS custom_ops/ops/*.cc custom_ops/compat/*.cc)
+add_library(fused_rope SHARED
+  ${op_sources}
   custom_ops/device.cc
-  custom_ops/no_second_derivative.cc
-  custom_ops/packed_positions.cc
-  custom_ops/tensors.cc
-  custom_ops/norm_rotate/op.cc
-  custom_ops/norm_rotate/rms_norm_rope.cc
-  custom_ops/norm_rotate/run.cc
-  custom_ops/norm_rotate/split_qkv.cc
-  custom_ops/rotate/angles.cc
-  custom_ops/rotate/op.cc
-  custom_ops/rotate/overlap.cc
-  custom_ops/rotate/run.cc
-  custom_ops/rotate/signature.cc
-  custom_ops/softmax/op.cc
-  custom_ops/softmax/run.cc
-  custom_ops/softmax/signature.cc)
-target_link_libraries(fused_rope_ops PRIVATE kernels PUBLIC Paddle::Paddle)
+  custom_ops/named_op.cc
+  custom_ops/op.cc
+  custom_ops/overlap.cc
+  custom_ops/run.cc
+  custom_ops/tensors.cc)
+target_link_libraries(fused_rope PRIVATE kernels PUBLIC Paddle::Paddle)
 
 if(PADDLE_HAS_SPMD)
-  target_sources(fused_rope_ops PRIVATE
-    spmd_rules/mapping.cc
-    spmd_rules/norm_rotate.cc
-    spmd_rules/rotate.cc
-    spmd_rules/softmax.cc)
-  target_compile_definitions(fused_rope_ops PRIVATE FUSED_ROPE_WITH_SPMD)
+  target_sources(fused_rope PRIVATE spmd_rules/mapping.cc spmd_rules/rules.cc)
+  target_compile_definitions(fused_rope PUBLIC FUSED_ROPE_WITH_SPMD)
 endif()
 
 if(CMAKE_CUDA_COMPILER_LOADED)
@@ -79,13 +67,20 @@ if(CMAKE_CUDA_COMPILER_LOADED)
     custom_ops/kernels/cuda/softmax_backward.cu)
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
   set_source_files_properties(custom_ops/device.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)
-  target_include_directories(fused_rope_ops SYSTEM PRIVATE ${FUSED_ROPE_CUDA_INCLUDES})
+  target_include_directories(fused_rope SYSTEM PRIVATE ${FUSED_ROPE_CUDA_INCLUDES})
 endif()
 
-Python_add_library(_native MODULE WITH_SOABI custom_ops/bindings.cc)  # Paddle ships pybind11.
-target_link_libraries(_native PRIVATE fused_rope_ops "${PADDLE_ROOT}/base/libpaddle.so")
+# It offers the ops to Paddle as it loads. Python must choose when, so it does without this one.
+add_library(fused_rope_ops SHARED custom_ops/load_named_ops.cc)
+target_link_libraries(fused_rope_ops PRIVATE fused_rope)
+
+Python_add_library(_native MODULE WITH_SOABI  # Paddle ships pybind11.
+  custom_ops/python/module.cc
+  custom_ops/python/recording.cc
+  custom_ops/python/registry.cc)
+target_link_libraries(_native PRIVATE fused_rope "${PADDLE_ROOT}/base/libpaddle.so")
 set_target_properties(_native PROPERTIES CXX_VISIBILITY_PRESET hidden)
 
 configure_file(cmake/build_info.json.in build_info.json)
-install(TARGETS fused_rope_ops _native LIBRARY DESTINATION .)
+install(TARGETS fused_rope fused_rope_ops _native LIBRARY DESTINATION .)
 install(FILES "${CMAKE_BINARY_DIR}/build_info.json" DESTINATION .)

@@ -1,43 +1,42 @@
-"""Times the Python calls on a decoding step, beside a bare call of the op that each stands for."""
+"""Times the Python calls on tiny tensors, beside Paddle's own `q + k`."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from unittest import mock
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
+import fused_rope_paddle as library
+from benchmarks.nvcc import ROOT
 from benchmarks.results import Timing
-from fused_rope_paddle import (
-    RotaryEmbedding,
-    _registered,
-    fused_rotary_position_embedding,
-    masked_softmax_dropout,
-    rms_norm_rope,
-)
 
 HEADER = (
-    f"Microseconds on the host.\n{'call':34}{'gradient':10}{'Python':>8}{'bare op':>8}{'ratio':>8}"
+    f"Microseconds on the host.\n{'call':34}{'gradient':10}{'call':>8}{'beside':>8}{'ratio':>8}"
 )
+ROTATIONS = ("RotaryEmbedding", "RotaryEmbedding, an offset", "fused_rotary_position_embedding")
+FOREIGN = "Another library's custom op"
 
 
 @dataclasses.dataclass(frozen=True)
 class Call:
     name: str
     records_gradient: bool
-    python: Timing
-    bare: Timing
+    own: Timing
+    beside: Timing  # `q + k` in the same state. For FOREIGN, the same op before our import.
 
     @property
     def ratio(self) -> float:
-        return self.python.microseconds / self.bare.microseconds
+        return self.own.microseconds / self.beside.microseconds
 
     def format(self) -> str:
-        times = f"{self.python.microseconds:8.1f}{self.bare.microseconds:8.1f}{self.ratio:8.2f}"
+        times = f"{self.own.microseconds:8.1f}{self.beside.microseconds:8.1f}{self.ratio:8.2f}"
         return f"{self.name:34}{'recorded' if self.records_gradient else 'none':10}{times}"
 
 
@@ -59,28 +58,21 @@ def measure_all() -> Iterator[Call]:
     def random(*shape: int) -> Tensor:
         return paddle.to_tensor(np.random.default_rng(0).standard_normal(shape, np.float32))
 
-    q, k, qkv = random(1, 1, 32, 128), random(1, 1, 8, 128), random(1, 1, 48 * 128)
-    table, layer = random(1, 128), RotaryEmbedding(128)
+    q, k, qkv = random(1, 1, 4, 16), random(1, 1, 4, 16), random(1, 1, 4 * 16)
+    table, layer = random(1, 16), library.RotaryEmbedding(16)
     calls: dict[str, Callable[[int], object]] = {
-        "fused_rotary_position_embedding": lambda _: fused_rotary_position_embedding(
-            q, k, None, table, table
-        ),
-        "RotaryEmbedding": lambda _: layer(q, k, 1000),
-        "split_qkv": lambda _: layer.split_qkv(qkv, 32, 8, 1000),
-        "rms_norm_rope": lambda _: rms_norm_rope(q, table, table),
-        "masked_softmax_dropout": lambda _: masked_softmax_dropout(q, p=0.1),
+        ROTATIONS[0]: lambda _: layer(q, k),
+        ROTATIONS[1]: lambda _: layer(q, k, 1000),
+        ROTATIONS[2]: lambda _: library.fused_rotary_position_embedding(q, k, None, table, table),
+        "split_qkv": lambda _: layer.split_qkv(qkv, 2, 1, 1000),
+        "rms_norm_rope": lambda _: library.rms_norm_rope(q, table, table),
+        "masked_softmax_dropout": lambda _: library.masked_softmax_dropout(q, p=0.1),
     }
-    for name, call in calls.items():
-        yield from _measure(name, call, [q, k, qkv])
-
-
-def _measure(name: str, call: Callable[[int], object], variables: list[Tensor]) -> Iterator[Call]:
-    run, arguments = _registered._run_custom_op, None
-    for recording in (True, False):  # Only the first goes to the op, and shows its arguments.
-        for x in variables:
+    for recording in (False, True):
+        for x in (q, k, qkv):
             x.stop_gradient = not recording
-        with mock.patch.object(_registered, "_run_custom_op", wraps=run) as spy:
-            call(0)
-        arguments = arguments or spy.call_args.args
-        python, bare = time_in_turns([call, lambda _, args=arguments: run(*args)], 15, 200)  # type: ignore[misc]
-        yield Call(name, recording, python, bare)
+        for name, call in calls.items():
+            yield Call(name, recording, *time_in_turns([call, lambda _: q + k], 31, 200))
+    command = [sys.executable, "-m", "benchmarks.foreign_op"]
+    after, before = json.loads(subprocess.check_output(command, cwd=ROOT).splitlines()[-1])
+    yield Call(FOREIGN, False, Timing.of(after), Timing.of(before))

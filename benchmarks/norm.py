@@ -21,10 +21,10 @@ from benchmarks.results import Job, Row
 from benchmarks.rope_cases import TRAINING, Shape
 from fused_rope_paddle import (
     RotaryEmbedding,
-    _norm_ops,
     fused_rotary_position_embedding,
     rms_norm_rope,
 )
+from fused_rope_paddle._ops import norm as norm_ops
 from tests.support import oracle
 
 Floats = NDArray[np.float64]
@@ -54,7 +54,7 @@ def _torch_norm(x: Any, weight: Any) -> Any:
 
 def _rms_norm_rope(heads: int, width: int, out_dtype: str, with_torch: bool) -> Row:
     # A Paddle without the dtype runs the same kernel, and calls its output uint8.
-    _norm_ops._float8_attribute = _norm_ops._float8_attribute or "float8_bits"
+    norm_ops.float8_attribute = norm_ops.float8_attribute or "float8_bits"
     shapes = [[TOKENS, heads, width], [width], [TOKENS, 1, width], [TOKENS, 1, width]]
     elements, tables = TOKENS * heads * width, 2 * TOKENS * width * 2
     traffic = elements * (2 + gpu.item_bytes(out_dtype)) + tables

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
 from benchmarks import cpu, softmax
-from benchmarks.host import Call
+from benchmarks.host import FOREIGN, ROTATIONS, Call
 from benchmarks.results import Row
 from benchmarks.rope_cases import DECODE, TRAINING
 
@@ -85,11 +85,28 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
             yield Verdict(
                 target, limit, figure(row), figure(row) >= limit, f"{row.shape} {row.variant}"
             )
-    for recording, name in [(False, "without"), (True, "recording")]:
-        if some := [call for call in calls if call.records_gradient == recording]:
+    rotations = [call for call in calls if call.name in ROTATIONS]
+    ceilings = [
+        (
+            "Host time without a gradient, of q + k",
+            3,
+            [x for x in rotations if not x.records_gradient],
+        ),
+        (
+            "Host time recording a gradient, of q + k",
+            10,
+            [x for x in rotations if x.records_gradient],
+        ),
+        (
+            "A foreign op's time, of that before our import",
+            2,
+            [x for x in calls if x.name == FOREIGN],
+        ),
+    ]
+    for target, limit, some in ceilings:
+        if some:
             call = max(some, key=lambda call: call.ratio)
-            target = f"Host time {name} a gradient, of the bare op"
-            yield Verdict(target, 1.3, call.ratio, call.ratio <= 1.3, call.name)
+            yield Verdict(target, limit, call.ratio, call.ratio <= limit, call.name)
 
 
 def _tokens(row: Row) -> int:

@@ -11,20 +11,34 @@
 
 namespace fused_rope {
 
-Device::Device(const paddle::Tensor& tensor, const char* name) {
 #ifdef PADDLE_WITH_CUDA
-  if (tensor.is_gpu()) {
-    gpu_ = tensor.place().GetDeviceId();
-    cuda::Check(cudaGetDevice(&previous_gpu_), "name the current device");
-    if (gpu_ != previous_gpu_) cuda::Check(cudaSetDevice(gpu_), "select the tensor's device");
-    stream_ = tensor.stream();  // Of the current device, so only now.
-    return;
-  }
+static int CurrentGpu() {
+  int gpu;
+  cuda::Check(cudaGetDevice(&gpu), "name the current device");
+  return gpu;
+}
+#endif
+
+phi::Place Device::PlaceFor(const paddle::Tensor& tensor, const char* name) {
+#ifdef PADDLE_WITH_CUDA
+  if (tensor.is_gpu()) return tensor.place();
+  if (tensor.is_gpu_pinned()) return phi::GPUPlace(CurrentGpu());
   constexpr char kDevices[] = "the CPU or a CUDA GPU";
 #else
   constexpr char kDevices[] = "the CPU, since this build has no CUDA kernels";
 #endif
   Require(tensor.is_cpu(), name, " must be on ", kDevices, ", got ", tensor.place());
+  return tensor.place();
+}
+
+Device::Device([[maybe_unused]] const phi::Place& place) {
+#ifdef PADDLE_WITH_CUDA
+  if (place.GetType() != phi::AllocationType::GPU) return;
+  gpu_ = place.GetDeviceId();
+  previous_gpu_ = CurrentGpu();
+  if (gpu_ != previous_gpu_) cuda::Check(cudaSetDevice(gpu_), "select the tensor's device");
+  stream_ = paddle::Tensor().stream();  // That of the current device, so only now.
+#endif
 }
 
 Device::~Device() {

@@ -1,4 +1,4 @@
-// Runs kernels where a tensor lies. This is the only glue that knows about CUDA.
+// Runs kernels on the CPU or a GPU. This is the only glue that knows about CUDA.
 #pragma once
 
 #include "custom_ops/kernels/norm_rotate.h"
@@ -9,10 +9,14 @@
 
 namespace fused_rope {
 
-// Makes the tensor's GPU current while it lives. Raises for a device that this build cannot use.
+// Makes its GPU current while it lives.
 class Device {
  public:
-  Device(const paddle::Tensor& tensor, const char* name);
+  // Where an op on this tensor runs: for pinned memory, on the current GPU. Raises for a device
+  // that this build cannot use.
+  static phi::Place PlaceFor(const paddle::Tensor& tensor, const char* name);
+
+  explicit Device(const phi::Place& place);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device();

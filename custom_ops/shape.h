@@ -1,14 +1,16 @@
-// A tensor's extents, as far as they are known: a static program may leave some open.
+// What is known of a tensor before its op runs. A static program may leave some extents open.
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <ostream>
 #include <vector>
 
 #include "paddle/common/ddim.h"
+#include "paddle/phi/common/data_type.h"
 
 namespace fused_rope {
+
+using phi::DataType;
 
 struct Shape {
   common::DDim dims;
@@ -17,8 +19,18 @@ struct Shape {
   int64_t operator[](int dim) const { return dims[dim < 0 ? dim + rank() : dim]; }
 };
 
-// An op's inputs, with nullopt for an absent one.
-using Shapes = std::vector<std::optional<Shape>>;
+using Shapes = std::vector<Shape>;
+
+struct Input {
+  const char* name;  // As the caller knows it.
+  bool is_given;     // False for an optional one that was left out.
+  Shape shape;
+  DataType dtype;  // UNDEFINED for sharding rules and shape inference, which are not told.
+};
+
+using Inputs = std::vector<Input>;
+
+inline const Input* IfGiven(const Input& input) { return input.is_given ? &input : nullptr; }
 
 inline std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   return stream << '[' << shape.dims << ']';
@@ -35,9 +47,8 @@ inline bool MayBroadcast(int64_t from, int64_t to) { return from == 1 || MayEqua
 
 // None crashes Paddle when it stands beside a distributed tensor, so Python passes a tensor of
 // this shape instead. It has five dimensions so that no empty input is mistaken for it.
-inline std::optional<Shape> UnlessPlaceholder(const common::DDim& dims) {
-  if (dims.size() == 5 && dims == common::DDim{0, 0, 0, 0, 0}) return std::nullopt;
-  return Shape{dims};
+inline bool IsPlaceholder(const common::DDim& dims) {
+  return dims.size() == 5 && dims == common::DDim{0, 0, 0, 0, 0};
 }
 
 }  // namespace fused_rope

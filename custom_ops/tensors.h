@@ -6,48 +6,48 @@
 #include "custom_ops/kernels/types.h"
 #include "custom_ops/shape.h"
 #include "paddle/phi/api/include/tensor.h"
-#include "paddle/utils/any.h"
 
 namespace fused_rope {
 
 using paddle::Tensor;
-using Attributes = std::vector<paddle::any>;
+using Tensors = std::vector<Tensor>;
 
 // Null for an optional input that was left out.
-const Tensor* IfPresent(const Tensor& tensor);
+inline const Tensor* IfGiven(const Tensor& tensor) { return tensor.defined() ? &tensor : nullptr; }
 
-Shapes ShapesOf(const std::vector<Tensor>& tensors);
+// False for the gradient of an unused output, and for an empty one that was given no memory.
+inline bool HoldsData(const Tensor& tensor) { return tensor.defined() && tensor.initialized(); }
 
-// The kernels' name for the tensor's dtype. Raises TypeError unless it is a floating-point one.
-DType FloatingDType(const Tensor& tensor, const char* name);
-DType DTypeUpToFloat32(const Tensor& tensor, const char* name);
+// The same memory, outside the graph of gradients.
+inline Tensor WithoutHistory(const Tensor& tensor) { return Tensor(tensor.impl()); }
 
-// Raises unless the tensor is dense, holds its data, and lies on the device of `lead`.
-void RequireOnDeviceOf(const Tensor& lead, const char* lead_name, const Tensor& tensor,
-                       const char* name);
+// These raise TypeError.
+void RequireFloating(const Input& input);
+void RequireUpToFloat32(const Input& input);
+void RequireInteger(const Input& input);
 
-// Raises unless the gradient of `output` has this shape, and the dtype and device of `lead`.
-void RequireGradientLike(const Tensor& lead, const char* lead_name, const Tensor& gradient,
-                         const Shape& shape, const std::string& output);
+// The kernels' name for a floating-point tensor's dtype.
+DType DTypeOf(const Tensor& tensor);
 
 // Null for an empty tensor.
-const void* DataOf(const Tensor& tensor);
+inline void* DataOf(const Tensor& tensor) {
+  return tensor.numel() == 0 ? nullptr : const_cast<void*>(tensor.data());
+}
 
 // Zero for a dimension of one element, which makes it broadcast and never spoils alignment.
-int64_t StrideOf(const Tensor& tensor, int dim);
-
-// Paddle copies a view before a custom op sees it. A disguise passes for a contiguous tensor of the
-// same shape and history, and the op gets the view back from it. Reading one as data raises.
-Tensor Disguise(const Tensor& view);
-std::vector<Tensor> Undisguised(std::vector<Tensor> tensors);
+inline int64_t StrideOf(const Tensor& tensor, int dim) {
+  return tensor.dims()[dim] <= 1 ? 0 : tensor.strides()[dim];
+}
 
 // Contiguous and uninitialised.
-Tensor Allocate(const common::DDim& dims, phi::DataType dtype, const phi::Place& place);
+Tensor Allocate(const common::DDim& dims, DataType dtype, const phi::Place& place);
+Tensor Zeros(const common::DDim& dims, DataType dtype, const phi::Place& place);
+
+// Gives a tensor that was just allocated the order in memory of these strides, without their gaps.
+// Its last dimension stays innermost.
+void ArrangeLike(const common::DDim& strides, Tensor& fresh);
 
 // It keeps what it gave until it dies. Paddle reuses that only after the stream's work so far.
 Scratch ScratchOn(const phi::Place& place);
-
-// With the dtype and device of `like`.
-Tensor Zeros(const common::DDim& dims, const Tensor& like);
 
 }  // namespace fused_rope

@@ -1,28 +1,9 @@
 #include "spmd_rules/mapping.h"
 
 #include <algorithm>
+#include <set>
 
 namespace fused_rope::spmd {
-
-Tensors TensorsOf(const Arguments& arguments) {
-  Tensors tensors;
-  for (const auto& argument : arguments) tensors.push_back(paddle::get<DistMetaTensor>(argument));
-  return tensors;
-}
-
-Tensors TensorsOf(const InferSpmdContext& context, size_t count) {
-  Tensors tensors;
-  for (size_t i = 0; i < count; ++i) tensors.push_back(context.InputAt(i));
-  return tensors;
-}
-
-Shapes ShapesOf(const Tensors& tensors) {
-  Shapes shapes;
-  for (const DistMetaTensor& tensor : tensors) {
-    shapes.push_back(tensor.initialized() ? UnlessPlaceholder(tensor.dims()) : std::nullopt);
-  }
-  return shapes;
-}
 
 Sharding ShardingOf(const DistMetaTensor& tensor, int dim) {
   const TensorDistAttr& attr = tensor.dist_attr();
@@ -34,11 +15,18 @@ Sharding ShardingOf(const DistMetaTensor& tensor, int dim) {
   return sharding;
 }
 
-Sharding AxisPool::Take(const Sharding& wanted) {
-  const auto is_taken = [&](MeshAxis axis) { return taken_.count(axis.index) > 0; };
-  if (std::any_of(wanted.begin(), wanted.end(), is_taken)) return {};
-  for (const MeshAxis axis : wanted) taken_.insert(axis.index);
-  return wanted;
+bool ShareAnAxis(const Sharding& a, const Sharding& b) {
+  const auto same = [](MeshAxis x, MeshAxis y) { return x.index == y.index; };
+  return std::find_first_of(a.begin(), a.end(), b.begin(), b.end(), same) != a.end();
+}
+
+bool DividesEvenly(const Sharding& sharding, const DistMetaTensor& on_mesh, int64_t pieces) {
+  int64_t shards = 1;
+  for (const MeshAxis axis : sharding) {
+    if (axis.split_factor != 1) return false;
+    shards *= on_mesh.dist_attr().process_mesh().dim_size(axis.index);
+  }
+  return pieces % shards == 0;
 }
 
 TensorDistAttr MakeDistAttr(const DistMetaTensor& lead, const DistMetaTensor& tensor,
@@ -68,21 +56,6 @@ TensorDistAttr SummedOverShards(const ArgDistAttr& input, const ArgDistAttr& lea
   }
   gradient.set_partial_status(std::vector(axes.begin(), axes.end()));
   return gradient;
-}
-
-void RegisterByName(const std::string& op, RuleByName forward, RuleByName reverse,
-                    RuleByName grad) {
-  using phi::distributed::SpmdRule;
-  auto& rules = phi::distributed::SpmdRuleFactory::Instance();
-  rules.InsertSpmdRule(op, SpmdRule(forward, reverse));
-  rules.InsertSpmdRule(op + "_grad", SpmdRule(grad));
-}
-
-SpmdInfo Replicated(const Tensors& inputs, const Tensors& outputs) {
-  SpmdInfo info;
-  for (const auto& input : inputs) info.first.push_back(MakeDistAttr(inputs[0], input, {}));
-  for (const auto& output : outputs) info.second.push_back(MakeDistAttr(inputs[0], output, {}));
-  return info;
 }
 
 }  // namespace fused_rope::spmd

@@ -5,7 +5,7 @@ import numpy as np
 import paddle
 import pytest
 
-from fused_rope_paddle import _norm_ops
+from fused_rope_paddle._ops import norm as norm_ops
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 
@@ -35,6 +35,6 @@ def rng(request):
 @pytest.fixture
 def float8_values(monkeypatch):
     """Reads a float8 output. A Paddle without that dtype is made to give its bits as uint8."""
-    if _norm_ops._float8_attribute is None:
-        monkeypatch.setattr(_norm_ops, "_float8_attribute", "float8_bits")
+    if norm_ops.float8_attribute is None:
+        monkeypatch.setattr(norm_ops, "float8_attribute", "float8_bits")
     return lambda x: x.numpy().view(ml_dtypes.float8_e4m3fn).astype(np.float64)

@@ -66,6 +66,18 @@ struct Angles {
   double log2_ratio;          // kBase: log2 of the ratio of each frequency to the one before.
   double amplitude;           // kFrequencies and kBase: multiplies cos and sin.
 
+  // With a row for each token.
+  static Angles OfTables(const Table& cos, const Table& sin, int64_t rows, bool are_wide) {
+    Angles angles{};
+    angles.source = AngleSource::kCosSin;
+    angles.positions.axes = 1;
+    angles.cos = cos;
+    angles.sin = sin;
+    angles.table_rows = rows;
+    angles.tables_are_wide = are_wide;
+    return angles;
+  }
+
   FUSED_ROPE_INLINE bool ReadsTables() const {
     return source == AngleSource::kCosSin || source == AngleSource::kRadians;
   }

@@ -31,7 +31,7 @@ struct Part {
   int heads_per_group;
   int64_t x_start;  // Where its first head lies in x, and in x's gradient.
   GroupedStrides x_strides;
-  void* y;  // The output. In backward that output's gradient, or null for zeros.
+  void* y;  // The output. In backward that output's gradient.
   GroupedStrides y_strides;
 
   bool normalises;

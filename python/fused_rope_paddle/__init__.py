@@ -1,7 +1,8 @@
 """Fused rotary position embedding for PaddlePaddle."""
 
 # First, to explain a Paddle that is missing or has changed.
-from . import _build_info, _static_gradients, apex  # noqa: F401
+from . import _build_info, apex  # noqa: F401
+from ._compat import static_gradients as _static_gradients
 from .attention import SelfMultiheadAttention
 from .functional import fused_rotary_position_embedding
 from .layer import RotaryEmbedding

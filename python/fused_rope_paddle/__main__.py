@@ -14,7 +14,7 @@ from paddle import Tensor
 
 from . import RotaryEmbedding, __version__, masked_softmax_dropout, rms_norm_rope
 from ._build_info import BUILD_INFO, FOLDER, HAS_SHARDING_RULES
-from ._library import native
+from ._compat.registry import native
 
 TOLERANCE = 1e-5
 

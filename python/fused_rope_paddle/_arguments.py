@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 import numbers
-import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
+from typing import TypeGuard
 
 import numpy as np
 import paddle
 
-_MAX_INTEGER = 2**31 - 1
 _LONG_DTYPE_NAMES = {
     "fp16": "float16",
     "bf16": "bfloat16",
@@ -21,7 +20,7 @@ _LONG_DTYPE_NAMES = {
 _TENSORS = (paddle.Tensor, paddle.static.Variable, paddle.pir.Value)
 
 
-def is_tensor(value: object) -> bool:
+def is_tensor(value: object) -> TypeGuard[paddle.Tensor]:
     return isinstance(value, _TENSORS)
 
 
@@ -69,13 +68,13 @@ def require_probability(name: str, value: object) -> float:
     return number
 
 
-def require_integer(name: str, value: object, least: int) -> int:
+def require_integer(name: str, value: object, least: int, most: int = 2**31 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
-    if value > _MAX_INTEGER:
-        raise ValueError(f"{name} must be at most {_MAX_INTEGER}, got {value}")
+    if value > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
     return int(value)
 
 
@@ -83,8 +82,3 @@ def require_choice(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
     return value
-
-
-def rename_arguments(error: Exception, names: Mapping[str, str]) -> None:
-    """Makes an error of the op name its inputs as the caller knows them."""
-    error.args = (re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(error)),)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ._arguments import dtype_name, rename_arguments, require_flag, require_tensor
-from ._dispatch import rotate
-from ._signature import Angles, Attributes
-from ._to_static import unified
+from ._arguments import dtype_name, require_flag, require_tensor
+from ._compat.amp import without_amp
+from ._compat.autograd import holds_data, transposed
+from ._compat.to_static import untranslated
+from ._ops.rotation import Rotation
 
 __all__ = ["fused_apply_rotary_pos_emb", "fused_apply_rotary_pos_emb_cached"]
 
 _NAMES = {"q": "t", "radians": "freqs", "cos": "cos_", "sin": "sin_"}
 _SWAP = [1, 0, 2, 3]
+_SEQ_FIRST, _BATCH_FIRST = (Rotation("fused_rope_q", _NAMES, layout=x) for x in ("sbhd", "bshd"))
 
 
-@unified
+@untranslated
 def fused_apply_rotary_pos_emb(
     t: Tensor, freqs: Tensor, transpose_output_memory: bool = False
 ) -> Tensor:
@@ -30,7 +32,7 @@ def fused_apply_rotary_pos_emb(
     return _apply(t, {"radians": freqs}, transpose_output_memory)
 
 
-@unified
+@untranslated
 def fused_apply_rotary_pos_emb_cached(
     t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False
 ) -> Tensor:
@@ -42,16 +44,14 @@ def _apply(t: Tensor, tables: dict[str, Tensor], transpose_output_memory: bool) 
     _require_dense("t", t)
     if t.ndim != 4:
         raise ValueError(f"t must be [seq, batch, heads, head_dim], got shape {list(t.shape)}")
-    angles = Angles(**{name: _batch_major(_NAMES[name], x, t) for name, x in tables.items()})
+    angles = [
+        _batch_major(_NAMES[name], tables[name], t) if name in tables else None
+        for name in ("cos", "sin", "radians")
+    ]
+    if not require_flag("transpose_output_memory", transpose_output_memory):
+        return _SEQ_FIRST(t, *angles)[0]
     # The op's output is contiguous, so the order of its input decides that of the result.
-    swap = require_flag("transpose_output_memory", transpose_output_memory)
-    operand, layout = (t.transpose(_SWAP), "bshd") if swap else (t, "sbhd")
-    try:
-        (out,) = rotate((operand,), angles, Attributes(layout, "half"))
-    except (TypeError, ValueError) as error:
-        rename_arguments(error, _NAMES)
-        raise
-    return out.transpose(_SWAP) if swap else out
+    return transposed(_BATCH_FIRST(transposed(t, _SWAP), *angles)[0], _SWAP)
 
 
 def _batch_major(name: str, table: Tensor, t: Tensor) -> Tensor:
@@ -63,9 +63,9 @@ def _batch_major(name: str, table: Tensor, t: Tensor) -> Tensor:
             f"{name} must have shape [at least {seq}, 1 or {batch}, 1, width], got {shape}"
         )
     if t.dtype == paddle.float64 and table.dtype == paddle.float32:
-        table = table.astype("float64")
-    # Where no element moves, so that the result counts as contiguous.
-    return table.squeeze([1, 2]) if shape[1:3] == [1, 1] else table.transpose(_SWAP)
+        with without_amp():
+            table = table.astype("float64")
+    return transposed(table, _SWAP)
 
 
 def _require_dense(name: str, x: Tensor) -> None:
@@ -77,5 +77,5 @@ def _require_dense(name: str, x: Tensor) -> None:
         return
     if x.is_sparse():
         raise TypeError(f"{name} must be a dense tensor, got a sparse one")
-    if x.is_dense() and not x._is_initialized() and 0 not in x.shape:
+    if x.is_dense() and not holds_data(x) and 0 not in x.shape:
         raise ValueError(f"{name} must hold data, got an uninitialised tensor")

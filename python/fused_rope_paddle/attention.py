@@ -6,14 +6,14 @@ import paddle
 from paddle import Tensor
 
 from ._arguments import require_flag, require_integer, require_probability, require_tensor
-from ._to_static import unified
+from ._compat.to_static import untranslated
 from .layer import RotaryEmbedding
 from .softmax import masked_softmax_dropout
 
 _SWAP_SEQ_AND_HEADS = [0, 2, 1, 3]
 
 
-@unified
+@untranslated
 class SelfMultiheadAttention(paddle.nn.Layer):
     """Like paddle.nn.MultiHeadAttention on one input, with the three projections packed.
 
@@ -48,7 +48,7 @@ class SelfMultiheadAttention(paddle.nn.Layer):
         self.qkv_proj = paddle.nn.Linear(self.embed_dim, 3 * self.embed_dim, start, bias_attr)
         self.out_proj = paddle.nn.Linear(self.embed_dim, self.embed_dim, None, bias_attr)
 
-    @unified
+    @untranslated
     def forward(
         self,
         x: Tensor,

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from ._amp import cast_for_amp
-from ._arguments import rename_arguments, require_flag, require_positive, require_tensor
-from ._dispatch import rotate
-from ._signature import Angles, Attributes, float_bits
-from ._to_static import unified
+from ._arguments import require_flag, require_positive
+from ._compat.amp import cast_as_for, is_amp_on
+from ._compat.to_static import untranslated
+from ._ops.dispatch import made_once
+from ._ops.rotation import Rotation
 
 
-@unified
+@untranslated
 def fused_rotary_position_embedding(
     q: Tensor,
     k: Tensor | None = None,
@@ -19,8 +19,8 @@ def fused_rotary_position_embedding(
     sin: Tensor | None = None,
     cos: Tensor | None = None,
     position_ids: Tensor | None = None,
-    use_neox_rotary_style: bool = True,
-    time_major: bool = False,
+    use_neox_rotary_style: bool | None = True,
+    time_major: bool | None = False,
     rotary_emb_base: float = 10000.0,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
     """Rotates q, and k and v if they are given, in one pass.
@@ -46,23 +46,25 @@ def fused_rotary_position_embedding(
         ValueError: Shapes or devices disagree, or on the CPU an id lies outside the tables. On a
             GPU such an id turns its token's rotated elements to NaN.
     """
-    require_tensor("q", q)
-    for name, value in (
-        ("k", k), ("v", v), ("sin", sin), ("cos", cos), ("position_ids", position_ids)
-    ):  # fmt: skip
-        if value is not None:
-            require_tensor(name, value)
-    attributes = Attributes(
-        "sbhd" if require_flag("time_major", time_major) else "bshd",
-        "adjacent" if require_flag("use_neox_rotary_style", use_neox_rotary_style) else "half",
-        base_bits=float_bits(require_positive("rotary_emb_base", rotary_emb_base)),
-    )
-    given = tuple([x for x in (q, k, v) if x is not None])
-    operands, angles = cast_for_amp(given, Angles(cos, sin, None, None, position_ids))
-    try:
-        outputs = rotate(operands, angles, attributes)
-    except (TypeError, ValueError) as error:
-        if k is None:  # v took its place.
-            rename_arguments(error, {"k": "v"})
-        raise
+    op = _built_in(k is not None, v is not None, use_neox_rotary_style, time_major, rotary_emb_base)
+    operands = (q,) + (() if k is None else (k,)) + (() if v is None else (v,))
+    if is_amp_on():
+        operands, (cos, sin) = cast_as_for("fused_rotary_position_embedding", operands, (cos, sin))
+    outputs = op(*operands, cos, sin, None, None, position_ids)
     return outputs[0], None if k is None else outputs[1], None if v is None else outputs[-1]
+
+
+@made_once
+def _built_in(
+    has_k: bool, has_v: bool, neox: bool | None, time_major: bool | None, base: float
+) -> Rotation:
+    """Paddle takes None for False."""
+    adjacent = neox is not None and require_flag("use_neox_rotary_style", neox)
+    time_major = time_major is not None and require_flag("time_major", time_major)
+    return Rotation(
+        "fused_rope_" + "qkv"[: 1 + has_k + has_v],
+        None if has_k else {"k": "v"},
+        layout="sbhd" if time_major else "bshd",
+        pairing="adjacent" if adjacent else "half",
+        base=require_positive("rotary_emb_base", base),
+    )

@@ -9,30 +9,28 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ._arguments import (
-    is_tensor,
-    rename_arguments,
-    require_choice,
-    require_integer,
-    require_positive,
-    require_tensor,
-)
-from ._dispatch import rotate
-from ._distributed import any_distributed, global_positions
-from ._frequencies import Frequencies
-from ._in_place import rotate_in_place
+from . import _pickles
+from ._arguments import require_integer, require_positive
+from ._compat.to_static import eager_only, untranslated
+from ._layer_settings import DEFAULT_BASE, MAX_HEAD_DIM, Settings, checked_settings
 from ._models.config import arguments_from_config
-from ._models.scaling import Floats, make_spectrum, scheme_of
-from ._modes import extent
-from ._norm_ops import SPLIT_QKV, common_attributes, run_norm_op
-from ._signature import LAYOUTS, PAIRINGS, Angles, Attributes, float_bits, seq_dim
-from ._to_static import unified
+from ._models.scaling import Floats, geometric
+from ._ops.layer import LayerOps, Positions
+from ._ops.norm import out_dtype_attribute
 
-_NAMES = {"position_ids": "positions", "offset": "positions"}
-_MAX_OFFSET = 2**53
+_SETTABLE = (
+    "head_dim",
+    "base",
+    "pairing",
+    "rotary_dim",
+    "rotary_start",
+    "scaling",
+    "axes",
+    "layout",
+)
 
 
-@unified
+@untranslated
 class RotaryEmbedding(paddle.nn.Layer):
     """Rotates q and k by their positions. It has no state to save.
 
@@ -46,31 +44,79 @@ class RotaryEmbedding(paddle.nn.Layer):
         axes: For positions with several axes, the axis that each pair follows.
         layout: The order of batch, sequence, heads and head_dim: "bshd", "sbhd" or "bhsd", or
             "thd" for packed tokens.
+        frequencies: Radians per position for each pair, in place of `base` and `scaling`.
+
+    All but the last are also attributes, and setting one takes effect.
     """
+
+    head_dim: int
+    base: float
+    pairing: str
+    rotary_dim: int
+    rotary_start: int
+    scaling: Mapping[str, Any] | None
+    axes: tuple[int, ...] | None
+    layout: str
+    _settings: Settings
+    _ops: LayerOps
 
     def __init__(
         self,
         head_dim: int,
         *,
-        base: float = 10000.0,
+        base: float = DEFAULT_BASE,
         pairing: str = "half",
         rotary_dim: int | None = None,
         rotary_start: int = 0,
         scaling: Mapping[str, Any] | None = None,
         axes: Sequence[int] | None = None,
         layout: str = "bshd",
+        frequencies: Sequence[float] | Floats | Tensor | None = None,
     ) -> None:
         super().__init__()
-        self.head_dim = require_integer("head_dim", head_dim, 2)
-        self.base = require_positive("base", base)
-        self.pairing = require_choice("pairing", pairing, PAIRINGS)
-        self.layout = require_choice("layout", layout, LAYOUTS)
-        self.rotary_start = require_integer("rotary_start", rotary_start, 0)
-        self.rotary_dim = _checked_width(rotary_dim, self.head_dim - self.rotary_start)
-        self.axes = None if axes is None else _checked_axes(axes, self.rotary_dim // 2)
-        spectrum = make_spectrum(scaling, self.base, self.rotary_dim // 2)
-        self._refuse_what_scaling_cannot_set(scaling or {})
-        self._source = Frequencies(spectrum, self.base, self.axes)
+        settings = checked_settings(
+            head_dim=head_dim,
+            base=base,
+            pairing=pairing,
+            rotary_dim=rotary_dim,
+            rotary_start=rotary_start,
+            scaling=scaling,
+            axes=axes,
+            layout=layout,
+            frequencies=frequencies,
+        )
+        if frequencies is not None and settings.base != DEFAULT_BASE:
+            raise ValueError(f"base must be left out with frequencies, got {base}")
+        settings.require_window_to_fit()
+        settings.refuse_what_scaling_cannot_set()
+        self._configure(settings)
+
+    @classmethod
+    def axial(
+        cls, widths: Sequence[int], *, head_dim: int | None = None, **layer_arguments: Any
+    ) -> RotaryEmbedding:
+        """A layer for images or video, in which each axis has a ladder of frequencies of its own.
+
+        Args:
+            widths: How many elements of a head follow each axis. On an axis of width w, pair i
+                turns by position * base ** (-2 * i / w). The axes' pairs follow one another, and
+                `pairing` then applies to the whole window.
+            head_dim: By default just enough for the window.
+            layer_arguments: `base`, `pairing`, `rotary_start` and `layout`.
+        """
+        if np.ndim(widths) != 1 or len(widths) == 0:
+            raise ValueError(f"widths must list a width for each axis, got {widths!r}")
+        widths = [require_integer("each of widths", x, 2, MAX_HEAD_DIM) for x in widths]
+        if any(width % 2 for width in widths) or sum(widths) > MAX_HEAD_DIM:
+            raise ValueError(f"widths must be even and sum to at most {MAX_HEAD_DIM}, got {widths}")
+        base = require_positive("base", layer_arguments.pop("base", DEFAULT_BASE))
+        start = require_integer("rotary_start", layer_arguments.get("rotary_start", 0), 0)
+        return cls(
+            start + sum(widths) if head_dim is None else head_dim,
+            frequencies=np.concatenate([geometric(base, width // 2) for width in widths]),
+            axes=[axis for axis, width in enumerate(widths) for _ in range(width // 2)],
+            **layer_arguments,
+        )
 
     @classmethod
     def from_config(cls, config: object, **overrides: Any) -> RotaryEmbedding:
@@ -87,16 +133,21 @@ class RotaryEmbedding(paddle.nn.Layer):
     @property
     def frequencies(self) -> Floats:
         """Radians per position for each pair, at lengths for which the scaling changes nothing."""
-        return self._source.spectrum.frequencies.copy()
+        return self._ops.frequencies.spectrum.frequencies.copy()
 
     @property
     def amplitude(self) -> float:
         """What the scaling multiplies the rotated elements by."""
-        return self._source.spectrum.amplitude
+        return self._ops.frequencies.spectrum.amplitude
 
-    @unified
+    @untranslated
     def forward(
-        self, q: Tensor, k: Tensor | None = None, positions: int | Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor | None = None,
+        positions: Positions = None,
+        seq_len: int | Tensor | None = None,
+        inverse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the rotated q and k. In eager mode, views are read where they lie.
 
@@ -104,38 +155,38 @@ class RotaryEmbedding(paddle.nn.Layer):
             q: In the layer's layout. If the window does not start the head, q may be the window
                 alone, as the k of multi-head latent attention is.
             k: Like q, with its own number of heads.
-            positions: None to count from 0, an int or a 0-D tensor to count from that, or int32
-                or int64 ids: [seq], [1 or batch, seq] or, with `axes`, [axes, 1 or batch, seq].
+            positions: None to count from 0, an int or a 0-D tensor to count from that, or ids:
+                [seq], [1 or batch, seq] or, with `axes`, [axes, 1 or batch, seq]. Tensors are
+                int32, int64, float32 or float64.
+            seq_len: The length by which dynamic NTK and LongRoPE choose their frequencies. By
+                default one more than the call's highest position, which is wrong where a rank
+                holds part of the sequence in plain tensors.
+            inverse: Turn the other way. The amplitude still multiplies.
         """
-        call = self._prepare(q, k, positions)
-        try:
-            outputs = rotate(*call)
-        except (TypeError, ValueError) as error:
-            rename_arguments(error, _NAMES)
-            raise
-        return outputs[0], None if k is None else outputs[1]
+        return self._rotate(q, k, positions, seq_len, inverse, in_place=False)
 
-    @unified
+    @eager_only
     def rotate_(
-        self, q: Tensor, k: Tensor | None = None, positions: int | Tensor | None = None
+        self,
+        q: Tensor,
+        k: Tensor | None = None,
+        positions: Positions = None,
+        *,
+        seq_len: int | Tensor | None = None,
+        inverse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Like calling the layer, but overwrites q and k and returns them. Eager mode only."""
-        call = self._prepare(q, k, positions)
-        try:
-            rotate_in_place(*call)
-        except (TypeError, ValueError) as error:
-            rename_arguments(error, _NAMES)
-            raise
-        return q, k
+        return self._rotate(q, k, positions, seq_len, inverse, in_place=True)
 
-    @unified
+    @untranslated
     def split_qkv(
         self,
         qkv: Tensor,
         num_heads: int,
         num_kv_heads: int,
-        positions: int | Tensor | None = None,
+        positions: Positions = None,
         *,
+        seq_len: int | Tensor | None = None,
         q_weight: Tensor | None = None,
         k_weight: Tensor | None = None,
         eps: float = 1e-6,
@@ -150,6 +201,7 @@ class RotaryEmbedding(paddle.nn.Layer):
             num_heads: Of q, on all ranks together.
             num_kv_heads: Of k, and of v.
             positions: As for calling the layer.
+            seq_len: Likewise.
             q_weight: [head_dim]. If given, each head of q is RMS-normalised and multiplied by it.
             k_weight: Likewise for k.
             eps: Is added to the mean square.
@@ -161,123 +213,55 @@ class RotaryEmbedding(paddle.nn.Layer):
         Returns:
             Contiguous q, k and v in the layer's layout.
         """
-        require_tensor("qkv", qkv)
-        variables, normalised = [qkv], ""
-        for name, weight in (("q_weight", q_weight), ("k_weight", k_weight)):
-            if weight is not None:
-                require_tensor(name, weight)
-                variables.append(weight)
-                normalised += name[0]
-        rank = len(self.layout) - 1
-        if qkv.ndim != rank:
-            raise ValueError(f"qkv must have {rank} dimensions, got shape {list(qkv.shape)}")
-        seq = seq_dim(self.layout.replace("h", ""))
-        angles, rotation = self._rotation(qkv, seq, positions, self.rotary_start)
-        ids = angles.position_ids
-        if ids is None and any_distributed((qkv,)):
-            ids = global_positions(extent(qkv, seq))
-        attributes = (
-            *common_attributes(qkv, eps, scale, out_dtype),
-            require_choice("packing", packing, ("concat", "grouped")),
-            normalised,
-            require_integer("num_heads", num_heads, 1),
-            require_integer("num_kv_heads", num_kv_heads, 1),
-            self.head_dim,
-            *rotation[:-1],  # All but `transposed`.
+        weights = [x for x in (q_weight, k_weight) if x is not None]
+        normalised = "q" * (q_weight is not None) + "k" * (k_weight is not None)
+        out_dtype = out_dtype_attribute("qkv", qkv, out_dtype)
+        op = self._ops.split_qkv(
+            normalised, num_heads, num_kv_heads, packing, eps, scale, out_dtype
         )
-        try:
-            q, k, v = run_norm_op(SPLIT_QKV, (*variables,), (angles.frequencies, ids), attributes)
-        except (TypeError, ValueError) as error:
-            rename_arguments(error, _NAMES)
-            raise
+        frequencies, ids, changes = self._ops.angles("qkv", qkv, positions, seq_len)
+        q, k, v = op(qkv, *weights, frequencies, ids, **changes)
         return q, k, v
 
     def extra_repr(self) -> str:
-        names = ("head_dim", "base", "pairing", "rotary_dim", "rotary_start", "layout")
+        names = ["head_dim", "base", "pairing", "rotary_dim", "rotary_start", "layout"]
+        if self._settings.frequencies is not None:
+            names.remove("base")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
-    def _prepare(
-        self, q: Tensor, k: Tensor | None, positions: int | Tensor | None
-    ) -> tuple[tuple[Tensor, ...], Angles, Attributes]:
-        require_tensor("q", q)
-        if k is not None:
-            require_tensor("k", k)
-        shape, layout = q.shape, self.layout
-        widths = (self.head_dim, self.rotary_dim if self.rotary_start else self.head_dim)
-        if len(shape) != len(layout) or shape[-1] not in widths:
-            raise ValueError(
-                f"q must be laid out as {layout} with a fixed head_dim of {self.head_dim}, "
-                f"got shape {list(shape)}"
-            )
-        start = 0 if shape[-1] == self.rotary_dim else self.rotary_start
-        operands = (q,) if k is None else (q, k)
-        return operands, *self._rotation(q, seq_dim(layout), positions, start)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _SETTABLE and "_settings" in vars(self):
+            self._configure(self._settings.changed(name, value))
+        else:
+            super().__setattr__(name, value)
 
-    def _rotation(
-        self, x: Tensor, seq_dim: int, positions: int | Tensor | None, start: int
-    ) -> tuple[Angles, Attributes]:
-        ids, offset = _ids_and_offset(positions, x, seq_dim)
-        if self.axes and self.layout == "thd" and ids is not None and ids.ndim == 2:
-            # Packed tokens have no batch, so more than one row is [axes, tokens].
-            ids = ids if ids.shape[0] == 1 else ids.unsqueeze(1)
-        length = 0  # One more than the highest position, if the scaling depends on that.
-        if self._source.spectrum.limit is not None and ids is None:
-            length = offset + extent(x, seq_dim)
-        elif self._source.spectrum.limit is not None and ids is not None and 0 not in ids.shape:
-            length = ids.max().astype("int64") + 1
-        frequencies, base = self._source.select(x, length)
-        bits = float_bits(base), float_bits(self.amplitude)
-        attributes = Attributes(self.layout, self.pairing, start, self.rotary_dim, offset, *bits)
-        return Angles(None, None, None, frequencies, ids), attributes
+    def __getstate__(self) -> _pickles.State:
+        additions = _pickles.additions_to(self, {*_SETTABLE, "_settings", "_ops"})
+        return {"arguments": self._settings.as_arguments(), "additions": additions}
 
-    def _refuse_what_scaling_cannot_set(self, scaling: Mapping[str, Any]) -> None:
-        """A config's `rope_parameters` holds these too, and ignoring them would be wrong."""
-        if scaling.get("rope_theta") not in (None, self.base):
-            raise ValueError(
-                f"base must equal scaling['rope_theta'], {scaling['rope_theta']}, got {self.base}"
-            )
-        share = scaling.get("partial_rotary_factor")
-        if (
-            share
-            and scheme_of(scaling) != "proportional"
-            and int(self.head_dim * share) != self.rotary_dim
-        ):
-            raise ValueError(
-                f"rotary_dim must agree with scaling['partial_rotary_factor'], {share}, "
-                f"got {self.rotary_dim}"
-            )
-        if scaling.get("mrope_section") is not None and self.axes is None:
-            raise ValueError("axes must be given with scaling['mrope_section']: use from_config")
+    def __setstate__(self, state: _pickles.State) -> None:
+        state = _pickles.migrated(state)
+        paddle.nn.Layer.__init__(self)
+        self.__dict__.update(state["additions"])
+        self._configure(checked_settings(**state["arguments"]))
 
+    def _configure(self, settings: Settings) -> None:
+        ops = LayerOps(settings)  # First, so that a refusal changes nothing.
+        public = {name: getattr(settings, name) for name in _SETTABLE}
+        self.__dict__.update(public, _settings=settings, _ops=ops)
 
-def _checked_width(rotary_dim: int | None, room: int) -> int:
-    width = room if rotary_dim is None else require_integer("rotary_dim", rotary_dim, 2)
-    if width % 2 or not 0 < width <= room:
-        raise ValueError(
-            "rotary_dim must be even and from 2 to head_dim - rotary_start, "
-            f"which is {room}, got {width}"
-        )
-    return width
-
-
-def _checked_axes(axes: Sequence[int], pairs: int) -> tuple[int, ...]:
-    if np.ndim(axes) != 1 or len(axes) != pairs:
-        raise ValueError(f"axes must list an axis for each of the {pairs} pairs, got {axes!r}")
-    return tuple(require_integer("each of axes", axis, 0) for axis in axes)
-
-
-def _ids_and_offset(positions: object, x: Tensor, seq_dim: int) -> tuple[Tensor | None, int]:
-    if positions is None:
-        return None, 0
-    if isinstance(positions, (int, np.integer)) and not isinstance(positions, bool):
-        if abs(int(positions)) > _MAX_OFFSET:
-            raise ValueError(f"positions must be within 2**53, got {positions}")
-        return None, int(positions)
-    if not is_tensor(positions):
-        raise TypeError(
-            f"positions must be None, an int or a paddle.Tensor, got {type(positions).__name__}"
-        )
-    ids: Tensor = positions
-    if ids.ndim == 0:  # Also what to_static makes of an int that changes from call to call.
-        ids = paddle.arange(extent(x, seq_dim), dtype=ids.dtype) + ids
-    return ids, 0
+    def _rotate(
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        positions: Positions,
+        seq_len: int | Tensor | None,
+        inverse: bool,
+        in_place: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        op = self._ops.rotation(k is not None, in_place, inverse)
+        frequencies, ids, changes = self._ops.angles("q", q, positions, seq_len)
+        if k is None:
+            return op(q, None, None, None, frequencies, ids, **changes)[0], None
+        q, k = op(q, k, None, None, None, frequencies, ids, **changes)
+        return q, k

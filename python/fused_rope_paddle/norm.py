@@ -5,13 +5,14 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ._arguments import require_choice, require_tensor
-from ._norm_ops import RMS_NORM_ROPE, common_attributes, run_norm_op
-from ._signature import PAIRINGS
-from ._to_static import unified
+from ._arguments import require_choice
+from ._compat.to_static import untranslated
+from ._ops.dispatch import made_once
+from ._ops.norm import NormOp, norm_attributes, out_dtype_attribute
+from ._ops.rotation import PAIRINGS
 
 
-@unified
+@untranslated
 def rms_norm_rope(
     x: Tensor,
     cos: Tensor,
@@ -35,14 +36,15 @@ def rms_norm_rope(
         out_dtype: x's dtype, or for inference float8_e4m3fn, which saturates at 448.
         scale: Multiplies the result before it is rounded.
     """
-    require_tensor("x", x)
-    require_tensor("cos", cos)
-    require_tensor("sin", sin)
-    if weight is not None:
-        require_tensor("weight", weight)
-    attributes = (
-        *common_attributes(x, eps, scale, out_dtype),
-        require_choice("pairing", pairing, PAIRINGS),
+    weights = () if weight is None else (weight,)
+    op = _op(len(weights), pairing, eps, scale, out_dtype_attribute("x", x, out_dtype))
+    return op(x, *weights, cos, sin)[0]
+
+
+@made_once
+def _op(weights: int, pairing: str, eps: float, scale: float, out_dtype: str) -> NormOp:
+    return NormOp(
+        f"fused_rms_norm_rope_{weights}",
+        pairing=require_choice("pairing", pairing, PAIRINGS),
+        **norm_attributes(eps, scale, out_dtype),
     )
-    variables = (x,) if weight is None else (x, weight)
-    return run_norm_op(RMS_NORM_ROPE, variables, (cos, sin), attributes)[0]

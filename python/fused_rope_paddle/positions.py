@@ -6,13 +6,15 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ._arguments import is_tensor, require_integer, require_tensor
-from ._constants import from_numpy
-from ._registered import call
-from ._to_static import unified
+from ._arguments import is_tensor, require_integer
+from ._compat.constants import from_numpy
+from ._compat.to_static import untranslated
+from ._ops.dispatch import Op
+
+_PACKED_POSITIONS = Op("fused_rope_packed_positions")
 
 
-@unified
+@untranslated
 def packed_positions(cu_seqlens: Tensor, num_tokens: int) -> Tensor:
     """Each packed token's position in its own sequence, as int64 [num_tokens].
 
@@ -22,13 +24,12 @@ def packed_positions(cu_seqlens: Tensor, num_tokens: int) -> Tensor:
         cu_seqlens: int32 or int64: 0, then where each sequence ends. Sequences may be empty.
         num_tokens: The tokens in all. Those after the last sequence are padding, at position 0.
     """
-    require_tensor("cu_seqlens", cu_seqlens)
     if paddle.in_dynamic_mode() or not is_tensor(num_tokens):  # A program may leave it open.
         num_tokens = require_integer("num_tokens", num_tokens, 0)
-    return call("fused_rope_packed_positions", (cu_seqlens, paddle.empty([num_tokens, 0])), ())[0]
+    return _PACKED_POSITIONS(cu_seqlens, paddle.empty([num_tokens, 0]))[0]
 
 
-@unified
+@untranslated
 def zigzag_positions(seq_len: int, world_size: int, rank: int) -> Tensor:
     """The positions of one rank's tokens, as int64 [seq_len / world_size].
 

@@ -10,6 +10,7 @@ from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed.cases import assert_shard, check, check_without_traffic, shard
 from tests.distributed.norm_cases import check_norm_ops
 from tests.distributed.softmax_cases import check_softmax, check_softmax_without_traffic
+from tests.support.catalogue import CATALOGUE, each_op
 from tests.support.helpers import sample, tensor, values
 from tests.support.oracle import Rotation
 
@@ -30,6 +31,50 @@ def test_nothing_is_sent(mesh):
     assert check_without_traffic(mesh) > 100
     check_norm_ops(mesh, has_peers=False)
     check_softmax_without_traffic(mesh, has_peers=False)
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@each_op
+def test_every_op_stays_sharded(rng, name, dim):
+    """Also with a gradient of None for an output, which Paddle's own handling would crash on."""
+    entry, where = CATALOGUE[name], [dist.Replicate(), dist.Shard(dim), dist.Replicate()]
+    arrays = entry.draw(rng)
+    for arrives in (True, False):
+        plain, inputs = entry.tensors(arrays, grad=True), entry.tensors(arrays)
+        for i, shape in enumerate(entry.variables):
+            if shape == entry.variables[0]:
+                inputs[i] = shard(arrays[i], CUBE, where, grad=True)
+        outputs = entry.call(*inputs)
+        for out, expected in zip(outputs, entry.formula(*arrays), strict=True):
+            assert_shard(out, expected, CUBE, where)
+        g = sample(rng, outputs[0].shape) * arrives
+        entry.call(*plain)[0].backward(tensor(g))
+        arriving = shard(g, CUBE, where)
+        Replacing.apply(outputs[0], lambda x=arriving if arrives else None: x).backward(arriving)
+        assert_shard(inputs[0].grad, values(plain[0].grad), CUBE, where)
+
+
+class Replacing(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x, get_gradient):
+        ctx.get_gradient = get_gradient
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, _):
+        return ctx.get_gradient()
+
+
+@each_op
+def test_a_plain_call_whose_output_meets_a_distributed_tensor(rng, name):
+    entry, everywhere = CATALOGUE[name], [dist.Replicate()]
+    arrays = entry.draw(rng)
+    inputs = entry.tensors(arrays, grad=True)
+    outputs = entry.call(*inputs)
+    incoming = [sample(rng, out.shape) for out in outputs]
+    products = [out * shard(g, LINE, everywhere) for out, g in zip(outputs, incoming, strict=True)]
+    paddle.autograd.backward(products)
+    entry.check_gradients(rng, [x.grad for x in inputs[: len(entry.variables)]], arrays, incoming)
 
 
 def test_control_sharded_keys_are_gathered():

@@ -1,5 +1,8 @@
 """The CPU kernel's threads, instruction sets and 16-bit conversions."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -11,14 +14,14 @@ DIGEST = """
 import hashlib, numpy as np, paddle
 from fused_rope_paddle import fused_rotary_position_embedding as rope, rms_norm_rope
 from fused_rope_paddle import masked_softmax_dropout
-from fused_rope_paddle._library import native
+from fused_rope_paddle._compat.registry import native
 from tests.support.helpers import DTYPES, sample, tensor
 
 paddle.set_device("cpu")
 digest, rng = hashlib.sha256(), np.random.default_rng(0)
 for dtype in DTYPES:
     for adjacent in (False, True):
-        q = tensor(sample(rng, (3, 1001, 8, 76), dtype), dtype)
+        q = tensor(sample(rng, (3, 1301, 8, 76), dtype), dtype)
         digest.update(rope(q, use_neox_rotary_style=adjacent)[0].numpy().tobytes())
 x, table, weight = (tensor(sample(rng, s), grad=True) for s in [(999, 30, 76), (999, 1, 76), 76])
 out = rms_norm_rope(x, table, table, weight)
@@ -38,6 +41,22 @@ def test_bits_do_not_depend_on_threads_or_instruction_set():
     many = run_python("-c", DIGEST, FUSED_ROPE_NUM_THREADS="5", FUSED_ROPE_DISABLE_AVX2="1").split()
     assert (one[0], many[:2]) == ("1", ["5", "False"])
     assert one[2] == many[2]
+
+
+SETTINGS = "from fused_rope_paddle._native import *; print(cpu_threads(), cpu_uses_avx2())"
+
+
+@pytest.mark.parametrize("off", ["", "0"])
+def test_an_empty_or_zero_variable_changes_nothing(off):
+    given = run_python("-c", SETTINGS, FUSED_ROPE_NUM_THREADS="", FUSED_ROPE_DISABLE_AVX2=off)
+    has_avx2 = "avx2" in Path("/proc/cpuinfo").read_text()
+    assert given.split() == [str(min(len(os.sched_getaffinity(0)), 16)), str(has_avx2)]
+
+
+@pytest.mark.parametrize("name", ["FUSED_ROPE_NUM_THREADS", "FUSED_ROPE_DISABLE_AVX2"])
+def test_a_variable_that_makes_no_sense_is_named(name):
+    with pytest.raises(AssertionError, match=f"ValueError: {name} must be .*got 'many'"):
+        run_python("-c", SETTINGS, **{name: "many"})
 
 
 def test_enough_work_for_several_threads(rng):

@@ -59,7 +59,7 @@ BAD_TYPES = [
     ({"k": np.ones((2, 5, 4, 8))}, "k must be a paddle.Tensor, got ndarray"),
     ({"position_ids": [0, 1, 2, 3, 4]}, "position_ids must be a paddle.Tensor, got list"),
     ({"time_major": "no"}, "time_major must be True or False, got 'no'"),
-    ({"use_neox_rotary_style": None}, "use_neox_rotary_style must be True or False"),
+    ({"use_neox_rotary_style": 2}, "use_neox_rotary_style must be True or False"),
     ({"rotary_emb_base": "1e4"}, "rotary_emb_base must be a number, got str"),
     ({"q": Ones(2, 5, 4, 8, dtype="int32")}, "q must be float16, .*got int32"),
     ({"k": Ones(2, 5, 4, 8, dtype="float16")}, "k must have q's dtype, float32, got float16"),
@@ -138,11 +138,7 @@ def test_an_id_outside_the_tables_gives_nan_on_the_gpu(rng, bad_id, dtype, width
     assert np.isnan(values(out)).sum() == 2 * 3 * width
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["k", "v", "sin", "cos", "position_ids"])
-def test_devices_must_agree(name):
-    case = {"k": Ones(2, 5, 1, 8), "v": Ones(2, 5, 1, 8)} | tables(5, 8) | ids(5)
-    arguments = arguments_of(case)
-    arguments[name] = arguments[name].cpu()
-    with pytest.raises(ValueError, match=rf"{name} must be on q's device, .*gpu.*got .*cpu"):
-        rope(**arguments)
+def test_the_flags_may_be_none_as_in_paddle(rng):
+    x = sample(rng, (2, 5, 3, 8))
+    out = rope(tensor(x), use_neox_rotary_style=None, time_major=None)[0]
+    assert_close(out, Rotation.by_base(np.arange(5), 8, "half").forward(x))

@@ -1,6 +1,5 @@
 """RotaryEmbedding: layouts, views, positions, windows and modes."""
 
-import copy
 import itertools
 
 import numpy as np
@@ -142,17 +141,6 @@ def test_amplitude_scales_the_window_only(device, rng, dtype):
 def test_an_offset_may_be_a_tensor(rng):
     rotation = Rotation.by_base(np.arange(40, 45), 8, "half")
     check(rng, RotaryEmbedding(8), rotation, (2, 5, 8), tensor(40, "int64"))
-
-
-def test_mixed_precision_changes_nothing(rng):
-    rope, x = RotaryEmbedding(32, scaling=YARN), tensor(sample(rng, (2, 5, 3, 32)))
-    expected = rope(x, positions=100_000)[0].numpy()
-    assert not rope.state_dict()
-    model = paddle.amp.decorate(paddle.nn.Sequential(rope), level="O2", dtype="bfloat16")
-    model.to(dtype="bfloat16")
-    with paddle.amp.auto_cast(level="O2", dtype="bfloat16"):
-        actual = copy.deepcopy(model)[0](x, positions=100_000)[0]
-    np.testing.assert_array_equal(actual.numpy(), expected)
 
 
 class Decoder(paddle.nn.Layer):

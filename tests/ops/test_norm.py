@@ -8,7 +8,8 @@ import paddle
 import pytest
 from paddle.static import InputSpec
 
-from fused_rope_paddle import _norm_ops, rms_norm_rope
+from fused_rope_paddle import rms_norm_rope
+from fused_rope_paddle._ops import norm as norm_ops
 from tests.support.helpers import PAIRINGS, assert_close, gradients_of, sample, tensor, values
 from tests.support.oracle import RmsNorm, Rotation
 
@@ -131,7 +132,7 @@ def test_float8_has_no_gradient(float8_values):
 
 
 def test_float8_needs_a_paddle_that_has_it(monkeypatch):
-    monkeypatch.setattr(_norm_ops, "_float8_attribute", None)
+    monkeypatch.setattr(norm_ops, "float8_attribute", None)
     with pytest.raises(ValueError, match="which has no float8_e4m3fn"):
         rms_norm_rope(*[tensor(np.ones(8))] * 3, out_dtype="float8_e4m3fn")
 

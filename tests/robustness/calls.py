@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
+import re
 
 import numpy as np
 
 import fused_rope_paddle as library
-from fused_rope_paddle import _registered
-from fused_rope_paddle._signature import float_bits
+from fused_rope_paddle._compat.registry import call_by_name
 
 NOT_FLOATS = ("int32", "int64", "bool", "uint8", "complex64")
 NOT_INTEGERS = ("float32", "float64", "float16", "bool", "int16")
@@ -50,14 +50,17 @@ def choice(good):
     return Value(good, ("neox", good.upper(), good + " ", ""))
 
 
+def float_bits(value):
+    return int(np.float64(value).view(np.int64))
+
+
 def bits(good, *bad):
     return Value(float_bits(good), tuple(map(float_bits, (*bad, *NOT_FINITE))))
 
 
 def registered(op, inputs, attributes):
     def call(**arguments):
-        given = tuple(arguments.values())
-        return _registered.call(op, given[: len(inputs)], given[len(inputs) :])
+        return call_by_name(op, [arguments.pop(name) for name in inputs], arguments)
 
     return call, inputs | attributes
 
@@ -82,7 +85,7 @@ def public_calls(b, s, h, d):
         "drop-in": (
             library.fused_rotary_position_embedding,
             {"q": q, "k": k, "v": k, "sin": table, "cos": table, "position_ids": ids(b, s)}
-            | {"use_neox_rotary_style": flag, "time_major": flag}
+            | dict.fromkeys(["use_neox_rotary_style", "time_major"], Value(False, NOT_FLAGS[1:]))
             | {"rotary_emb_base": Value(1e4, (*NOT_NUMBERS, *NOT_FINITE, 0, -2.0))},
         ),
         "layer": (layer, by_layer),
@@ -147,30 +150,39 @@ def op_calls(b, s, h, d):
         ("q", {"radians": table}),
         ("qk", {"cos": table, "sin": table}),
         ("qkv", {"frequencies": frequencies}),
-        ("qk_inplace", {}),
+        ("layer_q", {"frequencies": frequencies}),
+        ("layer_qk", {}),
+        ("layer_q_inplace", {}),
+        ("layer_qk_inplace", {}),
     ]:
-        operands = dict(zip(op.split("_")[0], (q, k, k), strict=False))
+        operands = dict(zip(re.search("qk?v?", op)[0], (q, k, k), strict=False))
         if op == "q":  # With no k to differ from, a wider head is valid.
             operands["q"] = lead(b, s, h, d, fixed=())
         inputs = operands | angles | source | {"position_ids": ids(b, s)}
-        last = {"transposed": one, "heads": Value([h, 1, 1][: len(operands)])}
+        last = {"transposed": one}
+        last |= (
+            {"head_dim": Value(d, (-2, d - 2, d + 2))} if "layer" in op else {"heads": Value([0])}
+        )
         calls[f"fused_rope_{op}"] = inputs, rotation | last
 
     def count(good):
         return Value(good, (0, -1, -(2**31), 2**31 - 1, good + 2))
 
-    calls["fused_rope_split_qkv_1"] = (
-        {"qkv": lead(b, s, (h + 2) * d, bad_dtypes=narrow), "q_weight": weight}
-        | {"frequencies": frequencies, "position_ids": ids(b, s)},
-        norm
-        | {"packing": choice("concat"), "normalised": Value("q", ("", "v", "qk"))}
-        | {"num_heads": count(h), "num_kv_heads": count(1), "head_dim": count(d), **rotation},
-    )
-    calls["fused_rms_norm_rope_1"] = (
-        {"x": Array((b, s, d), bad_dtypes=narrow, required=True), "weight": weight}
-        | dict.fromkeys(["cos", "sin"], Array((s, d), fixed=(0, 1), required=True)),
-        norm | {"pairing": choice("half")},
-    )
+    for normalised in ("", "k", "qk"):
+        calls[f"fused_rope_split_qkv_{len(normalised)}"] = (
+            {"qkv": lead(b, s, (h + 2) * d, bad_dtypes=narrow)}
+            | {f"{part}_weight": weight for part in normalised}
+            | {"frequencies": frequencies, "position_ids": ids(b, s)},
+            norm
+            | {"packing": choice("concat"), "normalised": Value(normalised, ("v", "kq", "qkv"))}
+            | {"num_heads": count(h), "num_kv_heads": count(1), "head_dim": count(d), **rotation},
+        )
+    for weights in ({}, {"weight": weight}):
+        calls[f"fused_rms_norm_rope_{len(weights)}"] = (
+            {"x": Array((b, s, d), bad_dtypes=narrow, required=True), **weights}
+            | dict.fromkeys(["cos", "sin"], Array((s, d), fixed=(0, 1), required=True)),
+            norm | {"pairing": choice("half")},
+        )
     vector = functools.partial(Array, dtype="int64", bad_dtypes=NOT_INTEGERS, bad_ranks=(0, 2, 6))
     for kind in ("masked", "biased"):
         mask = Array((b, d), "float32", ("int32", "float64"), (0, 1, 3, 6), (0, 1))

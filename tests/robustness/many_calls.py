@@ -9,8 +9,8 @@ import numpy as np
 import paddle
 
 import fused_rope_paddle as library
-from fused_rope_paddle._constants import from_numpy
-from fused_rope_paddle._distributed import global_positions
+from fused_rope_paddle._compat.constants import from_numpy
+from fused_rope_paddle._compat.distributed import global_positions
 
 WARM_UP, CALLS = 10_000, 100_000
 DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 16}

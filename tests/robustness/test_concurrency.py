@@ -9,7 +9,7 @@ import pytest
 from tests.support.every_op import OPS, Case
 from tests.support.helpers import tensor, values
 
-SEQ = 1500  # Enough for the CPU kernels to start threads of their own.
+SEQ = 2100  # Enough for the CPU kernels to start threads of their own.
 
 
 @pytest.mark.parametrize("op", OPS)

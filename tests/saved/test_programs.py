@@ -1,18 +1,28 @@
 """Programs that an earlier release saved must load and give the same results, for good.
 
-A release that adds an op, an input or an attribute adds a file to saved/, and changes none.
+A release that adds an op, an input or an attribute adds a file here, and changes none. See add.py.
 """
 
 from pathlib import Path
 
 import numpy as np
 import paddle
+import pytest
 
+from tests.support.catalogue import CATALOGUE, IN_PROGRAMS
 from tests.support.helpers import assert_close, needs_paddle_3, sample, tensor
 from tests.support.oracle import RmsNorm, Rotation, Softmax
 
 pytestmark = needs_paddle_3
 SAVED = Path(__file__).parent
+
+
+@pytest.mark.parametrize("name", IN_PROGRAMS)
+def test_each_op_as_its_first_release_saved_it(rng, name):
+    entry = CATALOGUE[name]
+    arrays = entry.draw(rng)
+    outputs = paddle.jit.load(str(SAVED / "ops" / name))(*entry.tensors(arrays))
+    entry.check(paddle.utils.flatten(outputs), arrays)
 
 
 def test_rotation_0_1(rng):

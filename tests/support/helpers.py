@@ -91,6 +91,7 @@ class _Seed(paddle.autograd.PyLayer):
 
 def gradients_of(outputs, inputs, incoming, **options):
     """Like paddle.grad, but `incoming` arrives as it lies and not as a copy."""
+    incoming = list(incoming)
     root = _Seed.apply(lambda: incoming, *outputs)
     return paddle.grad([root], list(inputs), [tensor([1.0])], **options)
 

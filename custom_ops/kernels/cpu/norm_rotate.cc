@@ -48,7 +48,7 @@ class Worker {
     ForEachHead(begin, end, true, [&](int which, int64_t in_y, int64_t in_x, float inverse_rms) {
       const Part& part = params_.parts[which];
       const size_t size = x_.size();
-      part.y ? Widen<T>(part.y, in_y, u_) : std::fill(u_.begin(), u_.end(), 0);
+      Widen<T>(part.y, in_y, u_);
       if (part.rotates) Rotate(u_);
       const float factor = params_.scale * inverse_rms;
       for (size_t i = 0; i < size; ++i) weighted_[i] = factor * u_[i] * weights_[which][i];

@@ -9,7 +9,7 @@ namespace fused_rope::cpu {
 // FUSED_ROPE_NUM_THREADS, or else the CPUs that this process may run on.
 int MaxThreads();
 
-// False if the CPU lacks AVX2 or FUSED_ROPE_DISABLE_AVX2 is set.
+// False if the CPU lacks AVX2 or FUSED_ROPE_DISABLE_AVX2 is 1.
 bool UsesAvx2();
 
 using RangeBody = std::function<void(int64_t begin, int64_t end)>;

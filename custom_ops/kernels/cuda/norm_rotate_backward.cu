@@ -70,7 +70,7 @@ __global__ void __launch_bounds__(kMaxLanes)
       const auto prefetch = [&](const void* data, int64_t at) {
         Data::Prefetch(static_cast<const T*>(data) + at, elements);
       };
-      if (part.y) prefetch(part.y, head.in_y + part.y_strides.OfToken(next));
+      prefetch(part.y, head.in_y + part.y_strides.OfToken(next));
       if (part.normalises) prefetch(params.x, head.in_x + part.x_strides.OfToken(next));
     }
 
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kMaxLanes)
       Data gradient{};
       x = {};
       if (slot < rotated_slots) coefficients.Fetch(params.angles, token, slot, slots.pairs);
-      if (slot < own_slots && part.y) {
+      if (slot < own_slots) {
         gradient = Data::Read(static_cast<const T*>(part.y) + in_y, elements, 1);
       }
       if (slot < own_slots && part.normalises) {

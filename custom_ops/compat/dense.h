@@ -1,0 +1,28 @@
+// Paddle's DenseTensor, whose header does not quite match its library.
+#pragma once
+
+#include <memory>
+
+#include "paddle/phi/api/include/tensor.h"
+#include "paddle/phi/core/dense_tensor.h"
+
+namespace fused_rope {
+
+struct Dense : phi::DenseTensor {
+  Dense() {}
+  explicit Dense(const phi::DenseTensor& other) : DenseTensor(other) {}
+
+  static phi::DenseTensor& Of(const paddle::Tensor& tensor) {
+    return static_cast<phi::DenseTensor&>(*tensor.impl());
+  }
+
+  // The wheel of Paddle 2.6 lacks the header that declares the setters of these.
+  static auto& MetaOf(const paddle::Tensor& tensor) { return Of(tensor).*&Dense::meta_; }
+  static auto& HolderOf(const paddle::Tensor& tensor) { return Of(tensor).*&Dense::holder_; }
+
+ private:
+  // For a last member that the class of Paddle 2.6 has only if that was built with oneDNN.
+  [[maybe_unused]] void* room_[4];
+};
+
+}  // namespace fused_rope

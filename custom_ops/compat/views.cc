@@ -1,0 +1,89 @@
+#include "custom_ops/compat/views.h"
+
+#include "custom_ops/compat/dense.h"
+#include "custom_ops/errors.h"
+
+// Exported by every Paddle, in a header that the wheels leave out. 2.6 has no Tensor::contiguous.
+namespace paddle::experimental {
+void CheckAndTrans2Contiguous(phi::DenseTensor* tensor);
+}
+
+namespace fused_rope {
+namespace {
+
+// Shares the memory and the history, but has extents and strides of its own.
+Tensor Alias(const Tensor& tensor) {
+  Tensor alias = tensor;
+  alias.set_impl(std::make_shared<Dense>(Dense::Of(tensor)));
+  return alias;
+}
+
+// Part of another allocation. Hooks on saved tensors bring back memory and not an offset into it,
+// so a span must start its own.
+struct Borrowed : phi::Allocation {
+  Borrowed(void* data, size_t bytes, std::shared_ptr<phi::Allocation> whole)
+      : Allocation(data, bytes, whole->place()), whole(std::move(whole)) {}
+  std::shared_ptr<phi::Allocation> whole;
+};
+
+// A disguise's deleter, because that is the one thing a shared pointer carries along.
+struct Wearer {
+  std::shared_ptr<phi::TensorBase> span, view;
+  void operator()(phi::TensorBase*) const {}
+};
+
+}  // namespace
+
+bool IsContiguous(const Tensor& dense) { return Dense::MetaOf(dense).is_contiguous(); }
+bool HasOffset(const Tensor& dense) { return Dense::MetaOf(dense).offset != 0; }
+
+Geometry Geometry::Of(const Tensor& view) {
+  Geometry geometry{view.dims(), view.strides()};
+  for (int dim = 0; dim < view.dims().size(); ++dim) {
+    const int64_t reach = geometry.strides[dim] * (geometry.dims[dim] - 1);
+    geometry.first -= std::min<int64_t>(reach, 0);
+    geometry.size += std::abs(reach);
+  }
+  return geometry;
+}
+
+Tensor SpanOf(const Tensor& view) {
+  const Geometry geometry = Geometry::Of(view);
+  const size_t element_bytes = phi::SizeOf(view.dtype());
+  Tensor span = Alias(view);
+  auto& holder = Dense::HolderOf(span);
+  char* start = static_cast<char*>(DataOf(view)) - geometry.first * element_bytes;
+  holder = std::make_shared<Borrowed>(start, geometry.size * element_bytes, holder);
+  Dense::MetaOf(span) = phi::DenseTensorMeta(view.dtype(), {geometry.size});
+  return span;
+}
+
+Tensor ViewOf(const Tensor& span, const Geometry& geometry) {
+  Require(HoldsData(span) && span.numel() == geometry.size && IsContiguous(span),
+          "a hook on saved tensors must give back what it was given");
+  Tensor view = Alias(span);
+  phi::DenseTensorMeta& meta = Dense::MetaOf(view);
+  meta.dims = geometry.dims;
+  meta.strides = geometry.strides;
+  meta.offset += geometry.first * phi::SizeOf(span.dtype());
+  return view;
+}
+
+Tensor Disguise(const Tensor& view) {
+  Tensor disguise = SpanOf(view);
+  disguise.set_impl({disguise.impl().get(), Wearer{disguise.impl(), view.impl()}});
+  return disguise;
+}
+
+Tensor Undisguise(const Tensor& tensor) {
+  const auto* wearer = std::get_deleter<Wearer>(tensor.impl());
+  return wearer ? Tensor(wearer->view) : tensor;
+}
+
+Tensor ContiguousCopy(const Tensor& view) {
+  Tensor copy = Alias(view);
+  paddle::experimental::CheckAndTrans2Contiguous(&Dense::Of(copy));
+  return copy;
+}
+
+}  // namespace fused_rope

@@ -1,0 +1,200 @@
+// The rotation of one to three operands by their positions.
+#include <algorithm>
+
+#include "custom_ops/ops/rotation.h"
+
+namespace fused_rope {
+namespace {
+
+Strides StridesOf(const Tensor& tensor, const Layout& layout) {
+  return {layout.batch < 0 ? 0 : StrideOf(tensor, layout.batch), StrideOf(tensor, layout.seq),
+          StrideOf(tensor, layout.heads), StrideOf(tensor, layout.rank - 1)};
+}
+
+void CheckIdsHaveRows(const RotateParams& params, const std::string& name) {
+  for (uint32_t batch = 0; batch < params.batch; ++batch) {
+    for (uint32_t seq = 0; seq < params.seq; ++seq) {
+      const int64_t row = params.angles.positions.At({batch, seq});
+      Require(params.angles.HasRow(row), name, " must be in [0, ", params.angles.table_rows,
+              "), the rows of the tables, got ", row, " at batch ", batch, ", token ", seq);
+    }
+  }
+}
+
+class Rotate : public Op {
+ public:
+  Attributes DeclareAttributes() override {
+    return Joined(rotation_.Declare(), {{"transposed", &transposed_}, {"heads", &unread_}});
+  }
+  size_t AttributesForRule() const override { return 1; }
+
+  void CheckShapes(const Inputs& inputs) const override {
+    const Layout& layout = rotation_.layout;
+    const Input& q = inputs[0];
+    for (size_t i = 0; i < Operands(); ++i) {
+      const auto& [name, is_given, shape, dtype] = inputs[i];
+      Require(shape.rank() == layout.rank, name, " must have ", layout.rank, " dimensions (",
+              layout.name, "), got shape ", shape);
+      for (int dim = 0; dim < layout.rank; ++dim) {
+        Require(dim == layout.heads || MayEqual(shape[dim], q.shape[dim]), name, " must have ",
+                q.name, "'s shape, ", q.shape, ", in all but the number of heads, got ", shape);
+      }
+      Require(std::max(shape[layout.heads], shape[-1]) <= kMaxHeadExtent, name,
+              " must have at most ", kMaxHeadExtent,
+              " heads and as many elements in each, got shape ", shape);
+    }
+    RotationOf(q.shape[-1]).CheckShapes(q, AnglesIn(inputs));
+  }
+
+  void CheckDTypes(const Inputs& inputs) const override {
+    const Input& q = inputs[0];
+    RequireFloating(q);
+    for (size_t i = 1; i < Operands(); ++i) {
+      Require<TypeError>(inputs[i].dtype == q.dtype, inputs[i].name, " must have ", q.name,
+                         "'s dtype, ", q.dtype, ", got ", inputs[i].dtype);
+    }
+    CheckAngleDTypes(q, AnglesIn(inputs));
+  }
+
+  Shapes OutputShapes(const Inputs& inputs) const override {
+    Shapes shapes(Operands());
+    for (size_t i = 0; i < Operands(); ++i) shapes[i] = inputs[i].shape;
+    return shapes;
+  }
+
+  // Heads never mix, so each operand keeps its own sharding of them.
+  Alignment Align(const Inputs& inputs) const override {
+    const Shape& q = inputs[0].shape;
+    const AngleInputs<Input> angles = AnglesIn(inputs);
+    Alignment alignment;
+    for (size_t i = 0; i < Operands(); ++i) {
+      alignment.outputs.push_back(rotation_.LabelsOfTokens(q, angles));
+      alignment.outputs[i][rotation_.layout.heads] = kFirstHeadsLabel + i;
+    }
+    alignment.inputs = alignment.outputs;
+    for (size_t i = Operands(); i < inputs.size(); ++i) {
+      alignment.inputs.push_back(rotation_.LabelsOf(inputs[i], q, angles));
+    }
+    return alignment;
+  }
+
+  void Launch(const Tensors& inputs, Tensors& outputs, const Device& device) const override {
+    const Shape q{inputs[0].dims()};
+    const Rotation& rotation = RotationOf(q[-1]);
+    const Layout& layout = rotation.layout;
+    RotateParams params{};
+    bool has_work = false;
+    for (size_t i = 0; i < Operands(); ++i) {
+      if (inputs[i].numel() == 0) continue;
+      has_work = true;
+      params.operands[i] = {DataOf(inputs[i]), DataOf(outputs[i]), StridesOf(inputs[i], layout),
+                            StridesOf(outputs[i], layout),
+                            static_cast<int>(inputs[i].dims()[layout.heads])};
+      params.in_place = params.operands[i].in == params.operands[i].out;
+    }
+    if (!has_work) return;
+
+    const AngleInputs<Tensor> angles = AnglesIn(inputs);
+    params.dtype = DTypeOf(inputs[0]);
+    params.batch = layout.BatchOf(q);
+    params.seq = q[layout.seq];
+    params.head_dim = q[-1];
+    params.pairing = rotation.pairing;
+    params.rotary_start = rotation.rotary_start;
+    params.rotary_dim = rotation.WidthOf(q[-1], angles);
+    params.angles = rotation.AnglesOf(inputs[0].dtype(), params.rotary_dim, angles);
+    params.transposed = transposed_;
+    // Reading a GPU's ids would make the host wait, so there the kernel checks them.
+    if (!device.is_gpu() && angles.table() && angles.ids) CheckIdsHaveRows(params, names().back());
+    device.Run(params);
+  }
+
+  std::unique_ptr<Op> Transposed() const override {
+    std::unique_ptr<Op> op = schema().copy(*this);
+    static_cast<Rotate&>(*op).transposed_ = !transposed_;
+    return op;
+  }
+
+ protected:
+  void Parse() override { rotation_.Parse(); }
+  virtual const Rotation& RotationOf(int64_t /*head_dim*/) const { return rotation_; }
+
+  Rotation rotation_;
+  bool transposed_ = false;  // Apply the transpose, as backward does.
+
+ private:
+  size_t Operands() const { return schema().variables.size(); }
+
+  template <typename T>
+  AngleInputs<T> AnglesIn(const std::vector<T>& inputs) const {
+    const T* x = &inputs[Operands()];
+    return {IfGiven(x[0]), IfGiven(x[1]), IfGiven(x[2]), IfGiven(x[3]), IfGiven(x[4])};
+  }
+
+  std::vector<int> unread_ = {0};  // Saved programs hold each operand's head count here.
+};
+
+// RotaryEmbedding's. It knows the size of a head, which a program may learn only when it runs.
+class RotateForLayer : public Rotate {
+ public:
+  Attributes DeclareAttributes() override {
+    return Joined(rotation_.Declare(), {{"transposed", &transposed_}, {"head_dim", &head_dim_}});
+  }
+
+  void CheckShapes(const Inputs& inputs) const override {
+    const Input& q = inputs[0];
+    Require(q.shape.rank() == rotation_.layout.rank &&
+                (head_dim_ == 0 || MayEqual(q.shape[-1], head_dim_) || IsWindowAlone(q.shape[-1])),
+            q.name, " must be laid out as ", rotation_.layout.name, " with a fixed head_dim of ",
+            head_dim_, ", got shape ", q.shape);
+    Rotate::CheckShapes(inputs);
+  }
+
+ private:
+  void Parse() override {
+    Rotate::Parse();
+    Require(int64_t{rotation_.rotary_start} + rotation_.rotary_dim <= head_dim_,
+            "rotary_start and rotary_dim must give a window within head_dim, ", head_dim_, ", got ",
+            rotation_.rotary_start, " and ", rotation_.rotary_dim);
+    of_window_alone_ = rotation_;
+    of_window_alone_.rotary_start = 0;
+  }
+
+  // As the k of multi-head latent attention is.
+  bool IsWindowAlone(int64_t head_dim) const {
+    return rotation_.rotary_start > 0 && head_dim == rotation_.rotary_dim;
+  }
+
+  const Rotation& RotationOf(int64_t head_dim) const override {
+    return IsWindowAlone(head_dim) ? of_window_alone_ : rotation_;
+  }
+
+  int head_dim_ = 0;  // Left so only by the sharding rules by name, which take any.
+  Rotation of_window_alone_;
+};
+
+// Each letter of `operands` names one.
+Schema SchemaOf(const std::string& name, const std::string& operands, unsigned traits = 0) {
+  Schema schema{name, {}, {}, {}, kLinear | kReadsViews | traits};
+  for (const char operand : operands) {
+    schema.variables.emplace_back(1, operand);
+    schema.outputs.push_back(schema.variables.back() + "_out");
+  }
+  for (const char* angle : {"cos", "sin", "radians", "frequencies", "position_ids"}) {
+    schema.constants.push_back(angle + kOptional);
+  }
+  return schema;
+}
+
+[[maybe_unused]] const bool kDefined[] = {
+    Define<Rotate>(SchemaOf("fused_rope_q", "q")),
+    Define<Rotate>(SchemaOf("fused_rope_qk", "qk")),
+    Define<Rotate>(SchemaOf("fused_rope_qkv", "qkv")),
+    Define<RotateForLayer>(SchemaOf("fused_rope_layer_q", "q")),
+    Define<RotateForLayer>(SchemaOf("fused_rope_layer_qk", "qk")),
+    Define<RotateForLayer>(SchemaOf("fused_rope_layer_q_inplace", "q", kInPlace)),
+    Define<RotateForLayer>(SchemaOf("fused_rope_layer_qk_inplace", "qk", kInPlace)),
+};
+
+}  // namespace
+}  // namespace fused_rope

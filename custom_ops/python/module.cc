@@ -1,0 +1,180 @@
+// The Python module `_native`. python/fused_rope_paddle/_native.pyi describes it.
+#include <algorithm>
+#include <optional>
+
+#include "pybind11/pybind11.h"
+#include "pybind11/stl.h"
+
+#include "custom_ops/kernels/cpu/runtime.h"
+#include "custom_ops/named_op.h"
+#include "custom_ops/python/recording.h"
+#include "custom_ops/python/registry.h"
+#include "custom_ops/python/tracer.h"
+
+namespace fused_rope {
+namespace {
+
+using SharedOp = std::shared_ptr<Op>;
+
+auto Setter(const py::dict& values) {
+  return [&values](const Attributes& attributes) {
+    for (const auto& entry : values) {
+      const auto name = entry.first.cast<std::string_view>();
+      const auto found = std::find_if(attributes.begin(), attributes.end(),
+                                      [&](const Attribute& x) { return name == x.name; });
+      Require<TypeError>(found != attributes.end(), "the op has no attribute ", name);
+      found->Visit([&](auto& member, auto) {
+        member = entry.second.cast<std::decay_t<decltype(member)>>();
+      });
+    }
+  };
+}
+
+SharedOp MakeOp(const std::string& name, const py::dict& attributes,
+                const std::map<std::string, std::string>& input_names) {
+  SharedOp op = Op::Make(SchemaNamed(name), Setter(attributes));
+  for (std::string& own : op->names()) {
+    if (input_names.count(own)) own = input_names.at(own);
+  }
+  return op;
+}
+
+py::dict StoredAttributesOf(Op& op) {
+  py::dict stored;
+  for (const Attribute& attribute : op.DeclareAttributes()) {
+    stored[attribute.StoredName().c_str()] =
+        attribute.Visit([](auto& member, auto as) { return py::cast(as.Of(member)); });
+  }
+  return stored;
+}
+
+enum Finding { kVariableWantsGradient = 1, kConstantWantsGradient = 2, kNotPlain = 4 };
+
+int Survey(const Op& op, const py::tuple& inputs) {
+  static const py::handle stop_gradient = PyUnicode_InternFromString("stop_gradient");
+  const bool records = IsGradEnabled();
+  int findings = 0;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const py::handle input = PyTuple_GET_ITEM(inputs.ptr(), i);
+    if (input.is_none() && op.schema().IsOptional(i)) continue;
+    if (!IsTensor(input) || TensorOf(input).is_dist_tensor()) return kNotPlain;
+    if (!records || input.attr(stop_gradient).ptr() == Py_True) continue;
+    findings |= i < op.schema().variables.size() ? kVariableWantsGradient : kConstantWantsGradient;
+  }
+  return findings;
+}
+
+// None, and each input after the last, is one that was left out.
+Tensors TensorsOf(const Op& op, const py::tuple& inputs) {
+  Tensors tensors(op.schema().InputCount());
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const py::handle input = PyTuple_GET_ITEM(inputs.ptr(), i);
+    if (!input.is_none()) tensors.at(i) = TensorOf(input);
+  }
+  return tensors;
+}
+
+Tensors ForwardUnlocked(const Op& op, Tensors& inputs, Outputs which, const Orders& orders) {
+  const py::gil_scoped_release unlocked;
+  return Forward(op, inputs, which, orders);
+}
+
+SharedOp Changed(const SharedOp& op, const py::dict& changes) {
+  return changes.empty() ? op : op->With(Setter(changes));
+}
+
+py::list RunOp(const SharedOp& own, const py::tuple& inputs, const py::dict& changes) {
+  const SharedOp op = Changed(own, changes);
+  Tensors tensors = TensorsOf(*op, inputs);
+  return ToPython(ForwardUnlocked(*op, tensors, Outputs::kOwn, OrdersOf(*op, tensors)));
+}
+
+py::list RecordOp(const SharedOp& own, const py::tuple& inputs, const py::dict& changes) {
+  const SharedOp op = Changed(own, changes);
+  Tensors tensors = TensorsOf(*op, inputs);
+  const Orders orders = OrdersOf(*op, tensors);
+  Tensors outputs = ForwardUnlocked(*op, tensors, Outputs::kAlsoForBackward, orders);
+  return Record(op, tensors, std::move(outputs), orders);
+}
+
+DataType DTypeNamed(const std::string& name) {
+  for (int i = 1; i < static_cast<int>(DataType::NUM_DATA_TYPES); ++i) {
+    std::ostringstream text;
+    text << static_cast<DataType>(i);
+    if (text.str() == name) return static_cast<DataType>(i);
+  }
+  throw TypeError("there is no dtype " + name);
+}
+
+using Description = std::optional<std::pair<std::vector<int64_t>, std::string>>;
+
+void CheckOp(const Op& op, const std::vector<Description>& descriptions) {
+  Inputs inputs;
+  for (const std::string& name : op.names()) {
+    const Description& x = descriptions.at(inputs.size());
+    inputs.push_back(
+        x ? Input{name.c_str(), true, {common::make_ddim(x->first)}, DTypeNamed(x->second)}
+          : Input{name.c_str(), false, {}, DataType::UNDEFINED});
+  }
+  CheckShapes(op, inputs);
+  op.CheckDTypes(inputs);
+}
+
+void BindSchema(py::module_& module) {
+  const auto has = [](Trait trait) { return [trait](const Schema& x) { return x.Has(trait); }; };
+  py::class_<Schema>(module, "Schema", py::module_local())
+      .def_readonly("name", &Schema::name)
+      .def_readonly("variables", &Schema::variables)
+      .def_readonly("constants", &Schema::constants)
+      .def_readonly("outputs", &Schema::outputs)
+      .def_readonly("for_backward", &Schema::for_backward)
+      .def_property_readonly("is_linear", has(kLinear))
+      .def_property_readonly("reads_views", has(kReadsViews))
+      .def_property_readonly("is_in_place", has(kInPlace))
+      .def_property_readonly("attributes", [](const Schema& schema) {
+        return py::list(StoredAttributesOf(*schema.make()));
+      });
+  module.def("schemas", Schemas, py::return_value_policy::reference);
+}
+
+void BindOp(py::module_& module) {
+  py::class_<Op, SharedOp>(module, "Op", py::module_local())
+      .def(py::init(&MakeOp))
+      .def_property_readonly("input_names", [](const Op& op) { return op.names(); })
+      .def("stored_attributes", StoredAttributesOf)
+      .def("replace", Changed)
+      .def("survey", Survey)
+      .def("check", CheckOp)
+      .def("run", RunOp)
+      .def("record", RecordOp);
+  module.attr("VARIABLE_WANTS_GRADIENT") = +kVariableWantsGradient;
+  module.attr("CONSTANT_WANTS_GRADIENT") = +kConstantWantsGradient;
+  module.attr("NOT_PLAIN") = +kNotPlain;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_native, module) {
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const TypeError& error) {
+      PyErr_SetString(PyExc_TypeError, error.what());
+    }
+  });
+
+  BindSchema(module);
+  BindOp(module);
+  module.def("offer_recorders", RegisterRecorders);
+  module.def("offer_alias", RegisterNamedOp);
+  module.def("register_for_programs", RegisterForPrograms);
+  module.def("is_amp_on", IsAmpOn);
+  module.def("accept_any_gradient", [](py::handle output) { AcceptAnyGradient(TensorOf(output)); });
+  module.def("adopt_history", [](py::handle target, py::handle source) {
+    TensorOf(target).set_autograd_meta(TensorOf(source).mutable_autograd_meta());
+  });
+  module.def("cpu_threads", cpu::MaxThreads);
+  module.def("cpu_uses_avx2", cpu::UsesAvx2);
+}
+
+}  // namespace fused_rope

@@ -1,0 +1,261 @@
+#include "custom_ops/python/recording.h"
+
+#include <optional>
+#include <utility>
+
+#include "custom_ops/compat/paddle_errors.h"
+#include "custom_ops/compat/views.h"
+#include "custom_ops/named_op.h"
+#include "custom_ops/python/tracer.h"
+
+#ifdef FUSED_ROPE_WITH_SPMD
+#include "paddle/phi/core/distributed/auto_parallel/dist_tensor.h"
+#endif
+
+// From libpaddle, which ships no header for it.
+namespace egr::egr_utils_api {
+int64_t RegisterGradientHookForTensor(
+    const paddle::Tensor& tensor, const std::function<paddle::Tensor(const paddle::Tensor&)>& hook);
+}
+
+namespace fused_rope {
+namespace {
+
+using egr::egr_utils_api::RegisterGradientHookForTensor;
+
+constexpr char kLinearRecorder[] = "fused_rope_recorder_linear",
+               kRecorder[] = "fused_rope_recorder";
+
+// What is remembered of a tensor that need not stay alive.
+struct Outline {
+  common::DDim dims;
+  DataType dtype;
+  std::optional<Geometry> in_span = {};  // If it was saved as its span.
+};
+
+// All that backward needs besides the saved tensors.
+struct Call {
+  std::shared_ptr<const Op> op;
+  phi::Place place;
+  Orders orders;
+  // The inputs, then the outputs for backward. Nothing for an absent input.
+  std::vector<std::optional<Outline>> inputs;
+  std::vector<Outline> outputs;
+
+  size_t Variables() const { return op->schema().variables.size(); }
+  bool IsLinear() const { return op->schema().Has(kLinear); }
+
+  Tensor ZerosIfMissing(const Tensor& gradient, const Outline& outline) const {
+    return HoldsData(gradient) ? Undisguise(gradient) : Zeros(outline.dims, outline.dtype, place);
+  }
+};
+
+// From Record to the recorder's kernel, which runs at once on the same thread.
+struct Handover {
+  std::shared_ptr<const Call> call;
+  Tensors outputs;
+};
+thread_local Handover* handover = nullptr;
+
+void HandOver(Context* context) {
+  WithPaddleErrors([&] {
+    Require(handover, "a recorder must be called by fused_rope_paddle itself");
+    auto& [call, outputs] = *std::exchange(handover, nullptr);
+    // It has as many outputs as any op, and the spare ones must not be empty.
+    outputs.resize(context->AllMutablePlainOutput()->size(), outputs[0]);
+    SetOutputs(context, outputs);
+    // Paddle copies the attributes into the node afterwards, so the call lives as long as that.
+    const_cast<paddle::any&>(context->Attrs()[0]) = call;
+  });
+}
+
+const Call& CallOf(Context* context) {
+  return *paddle::any_cast<const std::shared_ptr<const Call>&>(context->Attrs()[0]);
+}
+
+// The inputs of a gradient op are the saved tensors, and then `gradients` more.
+Tensors SavedOf(const Call& call, const Tensors& given, size_t gradients) {
+  Tensors saved;
+  size_t next = 0;
+  for (size_t i = call.IsLinear() ? call.Variables() : 0; i < call.inputs.size(); ++i) {
+    Tensor& tensor = saved.emplace_back();
+    if (!call.inputs[i]) continue;
+    RequireSaved(next + gradients < given.size());
+    tensor = given[next++];
+    if (call.inputs[i]->in_span) tensor = ViewOf(tensor, *call.inputs[i]->in_span);
+  }
+  return saved;
+}
+
+size_t MostOutputs() {
+  size_t most = 0;
+  for (const Schema& schema : Schemas()) most = std::max(most, schema.outputs.size());
+  return most;
+}
+
+void FirstDerivative(Context* context) {
+  static const size_t incoming = MostOutputs();
+  WithPaddleErrors([&] {
+    const Call& call = CallOf(context);
+    const Tensors& given = *context->AllMutableInput();
+    Tensors gradients;
+    for (const Outline& output : call.outputs) {
+      gradients.push_back(call.ZerosIfMissing(given.end()[gradients.size() - incoming], output));
+    }
+    SetOutputs(context, Backward(*call.op, SavedOf(call, given, incoming), gradients, call.orders));
+  });
+}
+
+// The gradient of a linear op's gradient is the op itself.
+void SecondDerivative(Context* context) {
+  WithPaddleErrors([&] {
+    const Call& call = CallOf(context);
+    const Tensors& given = *context->AllMutableInput();
+    Tensors inputs;
+    for (size_t i = 0; i < call.Variables(); ++i) {
+      inputs.push_back(call.ZerosIfMissing(given.end()[i - call.Variables()], *call.inputs[i]));
+    }
+    inputs = Joined(inputs, SavedOf(call, given, call.Variables()));
+    SetOutputs(context, Forward(*call.op, inputs, Outputs::kGradients, call.orders));
+  });
+}
+
+// Its names are short enough for std::string to copy them without allocating.
+void RegisterRecorder(const std::string& name, bool is_linear) {
+  using paddle::Grad;
+  const std::string variables = paddle::Vec("x"), constants = paddle::Vec("c");
+  const Names saved = is_linear ? Names{constants} : Names{variables, constants};
+  Names outputs, first, second;
+  for (size_t i = 0; i < MostOutputs(); ++i) {
+    outputs.push_back("y" + std::to_string(i));
+    first.push_back(Grad(outputs[i]));
+    second.push_back(Grad(first[i]));
+  }
+  const auto add = [&](int order, Names inputs, Names results, paddle::KernelFunc kernel) {
+    paddle::OpMetaInfoBuilder op(std::string(name), order);
+    op.Inputs(std::move(inputs)).Outputs(std::move(results)).Attrs({"call: int"});
+    op.SetKernelFn(kernel);
+  };
+  add(0, {variables, constants}, outputs, HandOver);
+  add(1, Joined(saved, first), {Grad(variables)}, FirstDerivative);
+  if (is_linear) {
+    add(2, {constants, Grad(Grad(variables))}, second, SecondDerivative);
+  } else {
+    add(2, {variables}, {paddle::New(Grad(variables))}, RaiseForSecondDerivative);
+  }
+}
+
+// Paddle would copy a view, and with hooks on saved tensors it loses a slice's offset.
+bool NeedsSpan(const Tensor& tensor) {
+  return tensor.numel() > 0 && (!IsContiguous(tensor) || HasOffset(tensor));
+}
+
+Tensor Gathered(const Tensor& distributed) {
+  const py::gil_scoped_acquire locked;
+  const py::module_ module = py::module_::import("fused_rope_paddle._compat.distributed");
+  return TensorOf(module.attr("as_plain")(ToPython(distributed)));
+}
+
+Tensor DisguisedIfStrided(const Tensor& gradient) {
+  return HoldsData(gradient) && !IsContiguous(gradient) ? Disguise(gradient) : gradient;
+}
+
+py::handle RunCustomOp() {
+  static const py::handle function =
+      py::object(py::module_::import("paddle.base.core").attr("eager").attr("_run_custom_op"))
+          .release();
+  return function;
+}
+
+// A hook on the output disguises a strided gradient, so that Paddle does not copy it. The caller's
+// hooks would see the disguise, so they get a node of their own: a transposition that changes
+// nothing, which is the one node that passes a gradient on as it lies.
+py::object TakingStridedGradients(const py::object& output) {
+  static const py::handle transpose =
+      py::object(py::module_::import("paddle._C_ops").attr("transpose")).release();
+  const Tensor& tensor = TensorOf(output);
+  if (tensor.numel() == 0) return output;  // Paddle 2.6 drops its gradient, and then crashes.
+  RegisterGradientHookForTensor(tensor, DisguisedIfStrided);
+  py::list same_order;
+  for (int dim = 0; dim < tensor.dims().size(); ++dim) same_order.append(dim);
+  const WithoutAmp uncast;
+  return transpose(output, same_order);
+}
+
+// Makes zeros like the tensor later, without keeping it alive.
+std::function<Tensor()> ZerosMaker(const Tensor& tensor) {
+#ifdef FUSED_ROPE_WITH_SPMD
+  if (tensor.is_dist_tensor()) {
+    using phi::distributed::DistTensor;
+    const auto& whole = static_cast<const DistTensor&>(*tensor.impl());
+    if (!whole.value().has_allocation()) return [] { return Tensor(); };  // Not on this rank.
+    return [local = whole.local_dims(), dtype = whole.dtype(), place = whole.place(),
+            dims = whole.dims(), attr = whole.dist_attr()] {
+      const auto shard = Zeros(local, dtype, place).impl();
+      return Tensor(std::make_shared<DistTensor>(std::static_pointer_cast<phi::DenseTensor>(shard),
+                                                 dims, attr));
+    };
+  }
+#endif
+  return [dims = tensor.dims(), dtype = tensor.dtype(), place = tensor.place()] {
+    return Zeros(dims, dtype, place);
+  };
+}
+
+}  // namespace
+
+void RegisterRecorders() {
+  RegisterRecorder(kLinearRecorder, true);
+  RegisterRecorder(kRecorder, false);
+}
+
+py::list Record(std::shared_ptr<const Op> op, const Tensors& inputs, Tensors outputs,
+                Orders orders) {
+  const Schema& schema = op->schema();
+  auto call = std::make_shared<Call>(Call{op, outputs[0].place(), std::move(orders), {}, {}});
+  py::list variables, constants;
+  const auto add = [&](const Tensor& tensor) {
+    const bool is_variable = call->inputs.size() < schema.variables.size();
+    std::optional<Outline>& outline = call->inputs.emplace_back();
+    if (!tensor.defined()) return;
+    outline = {tensor.dims(), tensor.dtype()};
+    if (NeedsSpan(tensor)) outline->in_span = Geometry::Of(tensor);
+    const Tensor passed = outline->in_span ? SpanOf(tensor) : tensor;
+    is_variable ? variables.append(ToPython(passed))
+                : constants.append(ToPython(WithoutHistory(passed)));
+  };
+  for (const Tensor& input : inputs) add(input);
+  for (size_t i = schema.outputs.size(); i < outputs.size(); ++i) add(outputs[i]);
+  outputs.resize(schema.outputs.size());
+  for (const Tensor& output : outputs) call->outputs.push_back({output.dims(), output.dtype()});
+
+  Handover own{call, std::move(outputs)};
+  handover = &own;
+  const std::shared_ptr<void> forget(nullptr, [](void*) { handover = nullptr; });
+  const py::list all =
+      RunCustomOp()(schema.Has(kLinear) ? kLinearRecorder : kRecorder, variables, constants, 0);
+  py::list recorded;
+  for (size_t i = 0; i < schema.outputs.size(); ++i) {
+    const py::object output = schema.Has(kReadsViews) ? TakingStridedGradients(all[i]) : all[i];
+    AcceptAnyGradient(TensorOf(output));
+    recorded.append(output);
+  }
+  return recorded;
+}
+
+void AcceptAnyGradient(const Tensor& output) {
+  if (output.is_dense_tensor() && output.numel() == 0) return;
+  const auto hook = [zeros = ZerosMaker(output),
+                     is_plain = output.is_dense_tensor()](const Tensor& gradient) {
+    if (gradient.defined() && gradient.is_dist_tensor()) {
+      return is_plain ? Gathered(gradient) : gradient;
+    }
+    // Paddle refuses a hook that returns data for none. But this is the very tensor that it
+    // compares the result with.
+    if (!HoldsData(gradient)) const_cast<Tensor&>(gradient) = zeros();
+    return gradient;
+  };
+  RegisterGradientHookForTensor(output, hook);
+}
+
+}  // namespace fused_rope

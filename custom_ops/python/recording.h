@@ -1,0 +1,28 @@
+// Gives the outputs of an eager call their place in the graph of gradients.
+//
+// Only a custom op can make a node of that graph, and each eager call of any custom op copies
+// Paddle's whole eager registry. So ours are not in it. They run directly, and then one of two
+// small recorder ops takes their finished outputs and makes the node. (A PyLayer would crash on a
+// second backward, and drop what hooks return.)
+#pragma once
+
+#include "custom_ops/python/objects.h"
+#include "custom_ops/run.h"
+
+namespace fused_rope {
+
+// Adds the two to Paddle's table of custom ops.
+void RegisterRecorders();
+
+// `inputs` and `outputs` are as Forward left them, with those for backward. Returns the op's own
+// outputs.
+py::list Record(std::shared_ptr<const Op> op, const Tensors& inputs, Tensors outputs,
+                Orders orders);
+
+// The gradient code of transpose and of custom ops fails on two gradients, which this replaces.
+// None, which a PyLayer such as recompute's returns for an input that it did not use, becomes
+// zeros. A distributed one, which a plain output gets if it goes on to meet distributed tensors, is
+// gathered.
+void AcceptAnyGradient(const Tensor& output);
+
+}  // namespace fused_rope

@@ -1,0 +1,10 @@
+// Paddle has two registries of custom ops: one for programs, and one for eager calls. Its Python
+// loader fills both.
+#pragma once
+
+namespace fused_rope {
+
+// Puts every op into the first alone.
+void RegisterForPrograms();
+
+}  // namespace fused_rope

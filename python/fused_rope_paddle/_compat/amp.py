@@ -1,0 +1,56 @@
+"""Automatic mixed precision, which casts Paddle's own ops and leaves custom ones alone."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from paddle import Tensor, in_dynamic_mode
+from paddle.base import core, framework
+
+from .._arguments import dtype_name, is_tensor
+from .registry import native
+
+_get_state = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)  # 3.x, or else 2.6.
+
+
+def is_amp_on() -> bool:
+    if in_dynamic_mode():
+        return native.is_amp_on()
+    state = _get_state()
+    return state is not None and state._amp_level != core.AmpLevel.O0
+
+
+@contextlib.contextmanager
+def without_amp() -> Iterator[None]:
+    """At some levels AMP casts even the ops that only make a view, such as transpose."""
+    if not is_amp_on():
+        yield
+        return
+    state = _get_state()
+    level, state._amp_level = state._amp_level, core.AmpLevel.O0
+    try:
+        yield
+    finally:
+        state._amp_level = level
+
+
+def cast_as_for(
+    built_in: str, operands: tuple[Tensor, ...], tables: tuple[Tensor | None, ...]
+) -> tuple[tuple[Tensor, ...], tuple[Tensor | None, ...]]:
+    """Casts a drop-in's inputs as AMP, which must be on, would cast those of Paddle's op."""
+    state = _get_state()
+    allowed, blocked = (core if hasattr(core, "_get_amp_op_list") else state)._get_amp_op_list()
+    if built_in not in {*allowed, *blocked} and state._amp_level != core.AmpLevel.O2:
+        return operands, tables
+    dtype = "float32" if built_in in blocked else state._amp_dtype
+    with without_amp():
+        # Tables are never narrowed: float32 ones go with any of these dtypes.
+        tables = tuple(_cast(x, "float32", unless=dtype) for x in tables)
+        return tuple(_cast(x, dtype, unless=dtype) for x in operands), tables
+
+
+def _cast(x: Tensor, dtype: str, unless: str) -> Tensor:
+    """What is no floating-point tensor is left for the op to refuse."""
+    castable = {"float16", "bfloat16", "float32"} - {dtype, unless}
+    return x.astype(dtype) if is_tensor(x) and dtype_name(x.dtype) in castable else x

@@ -1,0 +1,31 @@
+"""Steps in the graph of gradients that move no data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import paddle
+from paddle import Tensor
+
+from .amp import without_amp
+from .registry import native
+
+
+def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
+    """Unlike x.transpose, it keeps the dtype under AMP, and takes a gradient of None."""
+    with without_amp():
+        view = x.transpose(order)
+    if paddle.in_dynamic_mode() and not view.stop_gradient:
+        native.accept_any_gradient(view)
+    return view
+
+
+def note_overwritten(x: Tensor, result: Tensor) -> None:
+    """`result` is the output of an op that has overwritten x."""
+    x._bump_inplace_version()  # An op that saved the old values must notice.
+    if not x.stop_gradient and not result.stop_gradient:
+        native.adopt_history(x, result)
+
+
+def holds_data(x: Tensor) -> bool:
+    return bool(x._is_initialized())

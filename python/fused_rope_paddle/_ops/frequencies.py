@@ -1,0 +1,81 @@
+"""Brings a layer's frequencies to the kernel, for the length and the device of each call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .._compat.constants import from_numpy, static_float64
+from .._models.scaling import Spectrum, geometric
+
+
+class Frequencies:
+    """A spectrum as the op takes it: a base, or a float64 matrix with a row for each axis.
+
+    The matrix is not a buffer of the layer, because mixed precision would round one.
+    """
+
+    def __init__(self, spectrum: Spectrum, base: float, axes: Sequence[int] | None) -> None:
+        self.spectrum, self._base = spectrum, base
+        pairs = len(spectrum.frequencies)
+        owners = np.zeros(pairs, int) if axes is None else np.array(axes)
+        mask = owners == np.arange(owners.max() + 1)[:, None]
+        self._base_suffices = len(mask) == 1 and np.array_equal(
+            spectrum.frequencies, geometric(base, pairs)
+        )
+        self._base_exponent = pairs / max(pairs - 1, 1)  # A lone pair's frequency is always 1.
+
+        # Even the scalars are tensors: Paddle rounds a Python number in arithmetic to float32.
+        self._arrays = {"short": spectrum.frequencies * mask}
+        if spectrum.limit is not None:
+            self._arrays["limit"] = np.array([spectrum.limit], np.float64)
+        if spectrum.long_frequencies is not None:
+            self._arrays["long"] = spectrum.long_frequencies * mask
+        if spectrum.growth:
+            self._arrays["growth"] = np.array([spectrum.growth])
+            self._arrays["exponents"] = -np.arange(pairs) / pairs * self._base_exponent
+        self._by_device: dict[int, dict[str, Tensor]] = {}
+        if paddle.in_dynamic_mode() and (spectrum.limit or not self._base_suffices):
+            self._beside(paddle.empty([1]))  # A CUDA graph could not capture this copy.
+
+    def fixed(self, q: Tensor) -> Tensor | None:
+        """The op's frequencies, if the spectrum has no limit."""
+        return None if self._base_suffices else self._beside(q)["short"]
+
+    def for_length(self, q: Tensor, length: int | Tensor) -> tuple[Tensor | None, float]:
+        """The op's frequencies and base, when the highest position is `length` - 1."""
+        spectrum = self.spectrum
+        if not isinstance(length, int):
+            return self._select_on_device(q, length), self._base
+        excess = 0 if spectrum.limit is None else max(length - spectrum.limit, 0)
+        if excess and spectrum.long_frequencies is not None:
+            return self._beside(q)["long"], self._base
+        if self._base_suffices:
+            return None, self._base * (1 + spectrum.growth * excess) ** self._base_exponent
+        if excess:
+            return self._select_on_device(q, paddle.full([1], length, "int64")), self._base
+        return self._beside(q)["short"], self._base
+
+    def _select_on_device(self, q: Tensor, length: Tensor) -> Tensor:
+        """Then the host need not wait to learn the length."""
+        # Aliases, because Paddle makes plain tensors distributed in place.
+        constants = {name: x.detach() for name, x in self._beside(q).items()}
+        # Not clip, which leaves float64 as it is under oneDNN, and so in the default predictor.
+        excess = paddle.maximum(length.astype("float64"), constants["limit"]) - constants["limit"]
+        if "long" in constants:
+            return paddle.where(excess > 0, constants["long"], constants["short"])
+        return constants["short"] * (1 + constants["growth"] * excess) ** constants["exponents"]
+
+    def _beside(self, x: Tensor) -> dict[str, Tensor]:
+        if not paddle.in_dynamic_mode():
+            return {name: static_float64(array) for name, array in self._arrays.items()}
+        place = x.place
+        device = place.gpu_device_id() if place.is_gpu_place() else -1
+        if device not in self._by_device:
+            self._by_device[device] = {
+                name: from_numpy(array, place) for name, array in self._arrays.items()
+            }
+        return self._by_device[device]

@@ -1,0 +1,142 @@
+"""The ops of a RotaryEmbedding, and their angle inputs for each call."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from .._arguments import (
+    dtype_name,
+    is_tensor,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_tensor,
+)
+from .._compat.amp import without_amp
+from .._compat.to_static import extent
+from .._layer_settings import Settings
+from .dispatch import Attributes, made_once
+from .frequencies import Frequencies
+from .in_place import RotationInPlace
+from .norm import SplitQkv, norm_attributes
+from .rotation import Rotation, seq_dim
+
+Positions: TypeAlias = int | Tensor | None
+
+_NAMES = {"position_ids": "positions"}
+_MAX_POSITION = 2**53
+
+
+class LayerOps:
+    def __init__(self, settings: Settings) -> None:
+        self.frequencies = Frequencies(settings.spectrum(), settings.base, settings.axes)
+        self._layout, self._has_axes = settings.layout, settings.axes is not None
+        self._attributes = {
+            name: getattr(settings, name)
+            for name in ("layout", "pairing", "rotary_start", "rotary_dim", "base", "head_dim")
+        } | {"amplitude": self.frequencies.spectrum.amplitude}
+        self.rotation = made_once(self._rotation)
+        self.split_qkv = made_once(self._split_qkv)
+
+    def _rotation(self, has_k: bool, in_place: bool, inverse: bool) -> Rotation:
+        name = f"fused_rope_layer_{'qk' if has_k else 'q'}{'_inplace' if in_place else ''}"
+        # Both elements of a pair have the same angle, so the transpose turns the other way.
+        attributes = self._attributes | {"transposed": require_flag("inverse", inverse)}
+        return (RotationInPlace if in_place else Rotation)(name, _NAMES, **attributes)
+
+    def _split_qkv(
+        self,
+        normalised: str,
+        num_heads: int,
+        num_kv_heads: int,
+        packing: str,
+        eps: float,
+        scale: float,
+        out_dtype: str,
+    ) -> SplitQkv:
+        return SplitQkv(
+            f"fused_rope_split_qkv_{len(normalised)}",
+            _NAMES,
+            normalised=normalised,
+            num_heads=require_integer("num_heads", num_heads, 1),
+            num_kv_heads=require_integer("num_kv_heads", num_kv_heads, 1),
+            packing=require_choice("packing", packing, ("concat", "grouped")),
+            **norm_attributes(eps, scale, out_dtype),
+            **self._attributes,
+        )
+
+    def angles(
+        self, name: str, x: Tensor, positions: Positions, seq_len: int | Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None, Attributes]:
+        """The op's frequencies and ids, and the attributes that differ for this call.
+
+        `x` is "q" or "qkv", as `name` says.
+        """
+        require_tensor(name, x)
+        ids, offset = (None, 0) if positions is None else self._ids_and_offset(name, x, positions)
+        changes: Attributes = {"offset": offset} if offset else {}
+        length = seq_len if seq_len is None else _checked_length(seq_len)
+        if self.frequencies.spectrum.limit is None:
+            return self.frequencies.fixed(x), ids, changes
+        if length is None:
+            length = _past_highest(ids) if ids is not None else _sum(offset, self._seq(name, x))
+        frequencies, changes["base"] = self.frequencies.for_length(x, length)
+        return frequencies, ids, changes
+
+    def _seq(self, name: str, x: Tensor) -> int | Tensor:
+        dims = self._layout.replace("h", "") if name == "qkv" else self._layout
+        if x.ndim != len(dims):
+            raise ValueError(f"{name} must have {len(dims)} dimensions, got shape {list(x.shape)}")
+        return extent(x, seq_dim(dims))
+
+    def _ids_and_offset(self, name: str, x: Tensor, positions: object) -> tuple[Tensor | None, int]:
+        if isinstance(positions, (int, np.integer)) and not isinstance(positions, bool):
+            if abs(int(positions)) > _MAX_POSITION:
+                raise ValueError(f"positions must be within 2**53, got {positions}")
+            return None, int(positions)
+        if not is_tensor(positions):
+            raise TypeError(
+                f"positions must be None, an int or a paddle.Tensor, got {type(positions).__name__}"
+            )
+        if positions.ndim == 0:  # Also what to_static makes of an int that changes between calls.
+            start = _widened("positions", positions)
+            return paddle.arange(self._seq(name, x), dtype="int64").astype(start.dtype) + start, 0
+        if self._has_axes and self._layout == "thd" and positions.ndim == 2:
+            # Packed tokens have no batch, so more than one row is [axes, tokens].
+            with without_amp():
+                return positions if positions.shape[0] == 1 else positions.unsqueeze(1), 0
+        return positions, 0
+
+
+def _widened(name: str, x: Tensor) -> Tensor:
+    """To 64 bits, so that what is added to it neither wraps nor rounds."""
+    dtype = dtype_name(x.dtype)
+    if dtype not in ("int32", "int64", "float32", "float64"):
+        raise TypeError(f"{name} must be int32, int64, float32 or float64, got {dtype}")
+    with without_amp():
+        return x if "64" in dtype else x.astype(dtype.replace("32", "64"))
+
+
+def _past_highest(ids: Tensor) -> int | Tensor:
+    if 0 in ids.shape:
+        return 0
+    return _widened("positions", ids).max().astype("float64") + 1
+
+
+def _sum(offset: int, seq: int | Tensor) -> int | Tensor:
+    """Paddle would round a Python number that is added to a tensor."""
+    if isinstance(seq, int):
+        return offset + seq
+    return paddle.full([1], offset, "int64") + seq.astype("int64")
+
+
+def _checked_length(seq_len: int | Tensor) -> int | Tensor:
+    if not is_tensor(seq_len):
+        return require_integer("seq_len", seq_len, 0, _MAX_POSITION)
+    if list(seq_len.shape) not in ([], [1]):
+        raise ValueError(f"seq_len must be one number, got shape {list(seq_len.shape)}")
+    return _widened("seq_len", seq_len)

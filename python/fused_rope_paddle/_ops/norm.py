@@ -1,0 +1,69 @@
+"""The ops that normalise and rotate: custom_ops/ops/rms_norm_rope.cc and split_qkv.cc."""
+
+from __future__ import annotations
+
+import math
+
+import paddle
+from paddle import Tensor
+
+from .._arguments import dtype_name, require_finite, require_number, require_tensor
+from .._compat.distributed import global_positions
+from .._compat.to_static import extent
+from .dispatch import Attributes, Inputs, Op
+from .rotation import seq_dim
+
+FLOAT8 = "float8_e4m3fn"
+# What the op calls float8, if this Paddle has it.
+float8_attribute = FLOAT8 if hasattr(paddle, FLOAT8) else None
+
+
+class NormOp(Op):
+    """Its inputs are x, its weights, and then its angles."""
+
+    def check_can_record(self) -> None:
+        if self.attributes["out_dtype"]:
+            raise ValueError(
+                f"out_dtype must not be {FLOAT8} where a gradient is wanted: it is for inference. "
+                "Use paddle.no_grad()."
+            )
+
+
+class SplitQkv(NormOp):
+    def prepare(self, inputs: Inputs, is_distributed: bool) -> tuple[Inputs, Attributes]:
+        if not is_distributed:
+            return inputs, {}
+        qkv: Tensor = inputs[0]
+        if inputs[-1] is None:
+            seq = extent(qkv, packed_seq_dim(str(self.attributes["layout"])))
+            inputs = (*inputs[:-1], global_positions(seq))
+        # The kernel may then take a narrow qkv for a shard, so the whole must have been checked.
+        shardable = self.attributes["packing"] == "grouped" and qkv.shape[-1] >= 0
+        return inputs, {"packing": "grouped_shards"} if shardable else {}
+
+
+def packed_seq_dim(layout: str) -> int:
+    return seq_dim(layout.replace("h", ""))
+
+
+def norm_attributes(eps: float, scale: float, out_dtype: str) -> Attributes:
+    if not 0 <= require_number("eps", eps) < math.inf:
+        raise ValueError(f"eps must be finite and not negative, got {eps}")
+    return {"eps": float(eps), "scale": require_finite("scale", scale), "out_dtype": out_dtype}
+
+
+def out_dtype_attribute(name: str, x: Tensor, out_dtype: object) -> str:
+    if out_dtype is None:
+        return ""
+    require_tensor(name, x)
+    given, own = (dtype_name(dtype) for dtype in (out_dtype, x.dtype))
+    if given == own:
+        return ""
+    if given != FLOAT8:
+        raise ValueError(f"out_dtype must be None, {own} or {FLOAT8}, got {out_dtype!r}")
+    if float8_attribute is None:
+        raise ValueError(
+            f"out_dtype must be None or {own} in Paddle {paddle.version.full_version}, "
+            f"which has no {FLOAT8}"
+        )
+    return float8_attribute

@@ -1,0 +1,71 @@
+"""A RotaryEmbedding pickles as its constructor's arguments, and opens those of release 0.1."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import Any
+
+import paddle
+
+from ._models.scaling import MAX_LENGTH, ORIGINAL_LENGTH, geometric
+
+State = dict[str, Any]
+
+_SAME_IN_0_1 = ("head_dim", "pairing", "rotary_dim", "rotary_start", "axes", "layout")
+
+
+def additions_to(layer: paddle.nn.Layer, own: set[str]) -> State:
+    """What the user or a subclass has put on the layer: hooks, attributes, parameters."""
+    with paddle.utils.unique_name.guard():
+        blank = vars(paddle.nn.Layer())
+    return {
+        name: value
+        for name, value in vars(layer).items()
+        if name not in own and (name not in blank or _was_changed(value, blank[name]))
+    }
+
+
+def _was_changed(value: object, initial: object) -> bool:
+    """Paddle's flags and containers count. Its names and helper objects are made anew."""
+    return isinstance(initial, (bool, dict, set)) and value != initial
+
+
+def migrated(state: State) -> State:
+    """0.1 stored the layer's __dict__, in which the scaling survives only as its result."""
+    if "_source" not in state:
+        return state
+    state = dict(state)
+    source = state.pop("_source")
+    arguments = {name: state.pop(name) for name in _SAME_IN_0_1}
+    for name in ("base", "scaling"):  # Setting these had no effect.
+        state.pop(name, None)
+    arguments |= {"base": source._base, "scaling": None, "frequencies": None}
+    return {"arguments": arguments | _arguments_giving(source), "additions": state}
+
+
+def _arguments_giving(source: Any) -> State:
+    spectrum = source.spectrum
+    if spectrum.long_frequencies is not None:
+        unscaled = geometric(source._base, len(spectrum.frequencies))
+        scaling = {
+            "rope_type": "longrope",
+            "short_factor": unscaled / spectrum.frequencies,
+            "long_factor": unscaled / spectrum.long_frequencies,
+            "attention_factor": spectrum.amplitude,
+        }
+        return {"scaling": scaling | {ORIGINAL_LENGTH: spectrum.limit}}
+    if spectrum.growth:
+        scaling = {"rope_type": "dynamic", "factor": spectrum.growth * spectrum.limit}
+        return {"scaling": scaling | {MAX_LENGTH: spectrum.limit}}
+    unscaled = geometric(source._base, len(spectrum.frequencies))
+    if spectrum.amplitude == 1 and (spectrum.frequencies == unscaled).all():
+        return {}
+    return {"frequencies": spectrum.frequencies, "amplitude": spectrum.amplitude}
+
+
+# The private classes that those pickles name. Only their attributes matter.
+for _module, _class in (("_frequencies", "Frequencies"), ("_scaling", "Spectrum")):
+    _name = f"{__package__}.{_module}"
+    sys.modules[_name] = ModuleType(_name)
+    setattr(sys.modules[_name], _class, type(_class, (), {"__module__": _name}))

@@ -1,0 +1,29 @@
+// The sharding rules of every op, which follow from its Alignment.
+//
+// The first input with a label decides how that label is sharded, and all other tensors follow.
+// Partial inputs are reduced. A gradient is placed like its variable, and is partial over the mesh
+// axes that shard the first input and not that variable.
+#pragma once
+
+#include "custom_ops/named_op.h"
+#include "paddle/phi/api/ext/spmd_infer.h"
+#include "spmd_rules/mapping.h"
+
+namespace fused_rope::spmd {
+
+using phi::distributed::InferSpmdContext;
+using phi::distributed::InferSpmdFn;
+using phi::distributed::SpmdInfo;
+
+// The one that runs. `order` is 0 for the op, and 1 or 2 for its gradients.
+SpmdInfo Rule(const Schema& schema, int order,
+              const std::vector<paddle::CustomSpmdInferTensorArg>& arguments,
+              const StoredAttributes& attributes);
+
+// Those that get_phi_spmd_rule gives. They take the op's inputs, then for the reverse its outputs,
+// then as many of its attributes as Op::AttributesForRule says. Unlike Rule, they raise.
+SpmdInfo RuleByName(const Schema& schema, int order, const InferSpmdContext& context);
+SpmdInfo ReverseRuleByName(const Schema& schema, const InferSpmdContext& context);
+void RegisterByName(const std::string& name, InferSpmdFn rule, InferSpmdFn reverse);
+
+}  // namespace fused_rope::spmd

@@ -1,0 +1,71 @@
+"""The names that Paddle does not promise to keep: they are used under _compat/ alone, and exist.
+
+Those that the C++ uses are checked by the loader, when the package is imported.
+"""
+
+import ast
+import inspect
+
+import paddle
+import pytest
+from paddle.base import core, framework
+from paddle.jit.dy2static.program_translator import StaticFunction
+
+from fused_rope_paddle._build_info import FOLDER
+
+IS_3 = paddle.version.major != "2"
+TRACER = framework._dygraph_tracer()
+AMP_STATE = core._get_amp_attrs() if IS_3 else TRACER
+OWNERS = {
+    "_C_ops": paddle,
+    "_amp_dtype": AMP_STATE,
+    "_amp_level": AMP_STATE,
+    "_bump_inplace_version": paddle.Tensor,
+    "_current_expected_place": framework,
+    "_dygraph_tracer": framework,
+    "_full_name_scope": framework,
+    "_get_amp_attrs": core if IS_3 else None,
+    "_get_amp_op_list": core if hasattr(core, "_get_amp_op_list") else AMP_STATE,
+    "_is_initialized": paddle.Tensor,
+    "_local_value": paddle.Tensor,
+    "_perform_call": StaticFunction.__subclasses__()[0],
+    "_run_custom_op": core.eager,
+}
+
+
+def private_names_in(path):
+    """Attributes of anything but `self`, and strings that could name one."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":
+            name = node.attr
+        elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            name = str(getattr(node.args[1], "value", ""))
+        else:
+            continue
+        if name.startswith("_") and not name.endswith("__"):
+            yield name
+
+
+def test_all_are_listed_here_and_used_nowhere_else():
+    inside = set(FOLDER.glob("_compat/*.py"))
+    assert {name for path in inside for name in private_names_in(path)} == {*OWNERS}
+    for path in set(FOLDER.rglob("*.py")) - inside - {FOLDER / "_pickles.py"}:  # Those are ours.
+        assert not [*private_names_in(path)], path
+
+
+@pytest.mark.parametrize("name", [name for name, owner in OWNERS.items() if owner is not None])
+def test_this_paddle_has_it(name):
+    assert hasattr(OWNERS[name], name)
+
+
+def test_static_differentiation_goes_through_the_functions_that_we_wrap():
+    from paddle.autograd import ir_backward
+    from paddle.base import backward
+
+    assert "core.call_vjp(" in inspect.getsource(ir_backward)
+    assert "core.get_grad_op_desc(" in inspect.getsource(backward)
+
+
+def test_a_static_functions_frame_has_the_locals_that_we_read():
+    for function in StaticFunction.__subclasses__():
+        assert [*inspect.signature(function._perform_call).parameters] == ["self", "args", "kwargs"]

@@ -1,0 +1,91 @@
+"""Setting an attribute of the layer takes effect, or raises and changes nothing."""
+
+import numpy as np
+import pytest
+
+from fused_rope_paddle import RotaryEmbedding
+from tests.support.helpers import assert_close, in_layout, sample, tensor
+from tests.support.oracle import Rotation
+
+LINEAR = {"rope_type": "linear", "factor": 2}
+
+
+def check(rng, rope, ids=None, positions=None):
+    """Both ops, by the formula with the attributes that the layer shows."""
+    ids = np.arange(5) / (rope.scaling or {"factor": 1})["factor"] if ids is None else ids
+    rotation = Rotation.by_base(ids, rope.rotary_dim, rope.pairing, rope.base, rope.rotary_start)
+    x = sample(rng, (2, 5, 3, rope.head_dim))
+    expected = in_layout(rotation.forward(x), rope.layout)
+    assert_close(rope(tensor(in_layout(x, rope.layout)), positions=positions)[0], expected)
+    q = rope.split_qkv(tensor(x.reshape(2, 5, -1)), 1, 1, positions)[0]
+    assert_close(q, in_layout(rotation.forward(x[:, :, :1]), rope.layout))
+
+
+@pytest.mark.parametrize("scaling", [None, LINEAR])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"base": 5e5},
+        {"pairing": "adjacent"},
+        {"layout": "bhsd"},
+        {"head_dim": 24},
+        {"rotary_dim": 8},
+        {"scaling": LINEAR | {"factor": 5}},
+        {"scaling": None},
+        {"rotary_start": 4, "rotary_dim": 8},  # The window does not fit in between.
+        {"head_dim": 8, "rotary_dim": 8},
+    ],
+    ids=str,
+)
+def test_it_takes_effect(rng, scaling, changes):
+    rope = RotaryEmbedding(16, scaling=scaling)
+    check(rng, rope)
+    for name, value in changes.items():
+        setattr(rope, name, value)
+        assert getattr(rope, name) == value
+    check(rng, rope)
+
+
+def test_so_do_axes(rng):
+    rope, ids = RotaryEmbedding(4), rng.integers(0, 99, (2, 2, 5))
+    rope.axes = [1, 1]
+    check(rng, rope, ids[1], tensor(ids, "int64"))
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("base", -1, ValueError),
+        ("base", "big", TypeError),
+        ("pairing", "neox", ValueError),
+        ("rotary_dim", 7, ValueError),
+        ("axes", [0], ValueError),
+        ("scaling", {"rope_type": "linear"}, ValueError),
+        ("frequencies", np.ones(8), AttributeError),
+        ("amplitude", 2.0, AttributeError),
+    ],
+)
+def test_a_refusal_changes_nothing(rng, name, value, error):
+    rope = RotaryEmbedding(16, scaling=LINEAR)
+    before = repr(rope)
+    with pytest.raises(error, match=f"{name}|can't set"):
+        setattr(rope, name, value)
+    assert repr(rope) == before
+    check(rng, rope, np.arange(5) / 2)
+
+
+def test_a_window_that_was_left_outside_the_head_is_refused_by_the_call(rng):
+    rope = RotaryEmbedding(16)
+    rope.rotary_start = 4
+    with pytest.raises(ValueError, match="rotary_start and rotary_dim must give a window"):
+        rope(tensor(sample(rng, (2, 5, 3, 16))))
+
+
+def test_the_scaling_cannot_be_edited_behind_the_layers_back(rng):
+    given = dict(LINEAR)
+    rope = RotaryEmbedding(16, scaling=given)
+    given["factor"] = 7
+    with pytest.raises(TypeError):
+        rope.scaling["factor"] = 9
+    rope.base = 100.0
+    check(rng, rope, np.arange(5) / 2)

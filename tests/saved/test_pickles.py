@@ -1,0 +1,88 @@
+"""Pickled layers: those of release 0.1, and today's."""
+
+import copy
+import io
+import pickle
+from pathlib import Path
+
+import numpy as np
+import paddle
+import pytest
+
+from fused_rope_paddle import RotaryEmbedding, SelfMultiheadAttention
+from tests.support.helpers import needs_paddle_3, sample, tensor
+
+DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 4}
+
+
+def round_trip(layer):
+    return pickle.loads(pickle.dumps(layer))
+
+
+@needs_paddle_3
+@pytest.mark.parametrize("file", ["layers-0.1.pickle", "more-layers-0.1.pickle"])
+def test_those_of_0_1_open_and_can_be_pickled_again(file):
+    stored = pickle.loads(Path(__file__).with_name(file).read_bytes())
+    assert len(stored["layers"]) >= 3
+    for name, layer in stored["layers"].items():
+        for each in (layer, round_trip(layer)):
+            out, _ = each(tensor(stored["x"]))
+            np.testing.assert_allclose(out.numpy(), stored["outputs"][name], rtol=0, atol=1e-6)
+
+
+@needs_paddle_3
+def test_one_whose_scaling_0_1_did_not_keep_refuses_another_base():
+    layer = pickle.loads(Path(__file__).with_name("layers-0.1.pickle").read_bytes())["layers"][
+        "yarn"
+    ]
+    with pytest.raises(ValueError, match="base cannot change"):
+        layer.base = 5.0
+
+
+def test_a_pickle_holds_the_arguments_and_no_class_but_the_layers(rng):
+    rope = RotaryEmbedding(8, base=77.0, scaling=DYNAMIC, axes=[0, 1, 0, 1], layout="bhsd")
+    x = tensor(sample(rng, (2, 3, 9, 8)))
+    expected, named = rope(x)[0].numpy(), []
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module, name):
+            named.append(f"{module}.{name}")
+            return super().find_class(module, name)
+
+    loaded = Unpickler(io.BytesIO(pickle.dumps(rope))).load()
+    assert named == ["fused_rope_paddle.layer.RotaryEmbedding"]
+    assert (repr(loaded), loaded.scaling, loaded.axes) == (repr(rope), DYNAMIC, (0, 1, 0, 1))
+    np.testing.assert_array_equal(loaded(x)[0].numpy(), expected)
+
+
+class Gated(RotaryEmbedding):
+    def __init__(self, gain):
+        super().__init__(8)
+        self.gain, self.linear = gain, paddle.nn.Linear(8, 8)
+
+    def forward(self, q):
+        return self.linear(super().forward(q)[0]) * self.gain
+
+
+def negate(layer, inputs, out):
+    return -out
+
+
+@pytest.mark.parametrize(
+    "duplicate", [pytest.param(round_trip, marks=needs_paddle_3), copy.deepcopy]
+)
+def test_what_a_subclass_or_its_user_adds_is_kept(rng, duplicate):
+    layer, x = Gated(3.0), tensor(sample(rng, (2, 5, 3, 8)))
+    layer.eval()
+    layer.register_forward_post_hook(negate)
+    twin = duplicate(layer)
+    assert not twin.training
+    np.testing.assert_array_equal(twin(x).numpy(), layer(x).numpy())
+
+
+@needs_paddle_3
+def test_the_attention_layer(rng):
+    layer = SelfMultiheadAttention(16, 2, rope=RotaryEmbedding(8, scaling=DYNAMIC))
+    x = tensor(sample(rng, (2, 7, 16)))
+    assert b"fused_rope_paddle._" not in pickle.dumps(layer)
+    np.testing.assert_array_equal(round_trip(layer)(x).numpy(), layer(x).numpy())
