@@ -34,7 +34,8 @@ add_library(kernels STATIC
   custom_ops/kernels/cpu/norm_rotate.cc
   custom_ops/kernels/cpu/rotate.cc
   custom_ops/kernels/cpu/runtime.cc
-  custom_ops/kernels/cpu/softmax.cc)
+  custom_ops/kernels/cpu/softmax.cc
+  custom_ops/kernels/cpu/table_gradients.cc)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 # Without contraction every CPU gives the same bits. The other two let loops with rint vectorise.
 target_compile_options(kernels PRIVATE
@@ -64,7 +65,8 @@ if(CMAKE_CUDA_COMPILER_LOADED)
     custom_ops/kernels/cuda/packed_positions.cu
     custom_ops/kernels/cuda/rotate.cu
     custom_ops/kernels/cuda/softmax.cu
-    custom_ops/kernels/cuda/softmax_backward.cu)
+    custom_ops/kernels/cuda/softmax_backward.cu
+    custom_ops/kernels/cuda/table_gradients.cu)
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
   set_source_files_properties(custom_ops/device.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)
   target_include_directories(fused_rope SYSTEM PRIVATE ${FUSED_ROPE_CUDA_INCLUDES})

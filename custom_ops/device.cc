@@ -70,6 +70,14 @@ void Device::Run(const RotateParams& params) const {
   cpu::Rotate(params);
 }
 
+void Device::RunBackward(const TableGradientParams& params,
+                         [[maybe_unused]] const Scratch& scratch) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::TableGradients(params, scratch, stream_);
+#endif
+  cpu::TableGradients(params);
+}
+
 void Device::Run(const PackedPositionsParams& params) const {
 #ifdef PADDLE_WITH_CUDA
   if (is_gpu()) return cuda::PackedPositions(params, stream_);

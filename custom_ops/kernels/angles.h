@@ -12,6 +12,7 @@ enum class Pairing : int { kHalf, kAdjacent };
 struct Positions {
   const void* ids;
   bool ids_are_64_bit;
+  bool ids_are_floating;  // Never with tables.
   int axes;
   int64_t axis_stride;
   int64_t batch_stride;
@@ -30,6 +31,14 @@ struct Positions {
                           : static_cast<const int32_t*>(ids)[i];
     }
     return static_cast<int64_t>(static_cast<uint64_t>(id) + offset);  // Unsigned: any id is safe.
+  }
+
+  // For angles that are computed. Unlike At, it takes floating-point ids too.
+  FUSED_ROPE_INLINE double RealAt(Token token, int axis = 0) const {
+    if (!ids_are_floating) return At(token, axis);
+    const int64_t i = axis * axis_stride + IndexOf(token);
+    return offset + (ids_are_64_bit ? static_cast<const double*>(ids)[i]
+                                    : static_cast<double>(static_cast<const float*>(ids)[i]));
   }
 };
 
@@ -61,6 +70,8 @@ struct Angles {
   Table radians;
   int64_t table_rows;
   bool tables_are_wide;  // Entries have the arithmetic type, not the data's. Always for kRadians.
+  bool per_pair;         // kCosSin: a column for each pair, which both of its elements use.
+  bool negates_sin;      // kCosSin: turn the other way.
 
   const double* frequencies;  // Contiguous [positions.axes, pairs], in radians per position.
   double log2_ratio;          // kBase: log2 of the ratio of each frequency to the one before.

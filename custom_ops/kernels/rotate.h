@@ -30,8 +30,17 @@ struct RotateParams {
   int rotary_start;
   int rotary_dim;
 
+  // With half pairing and tables of cos and sin: x has each pair's elements side by side, as in
+  // adjacent pairing. In the transpose, the result has. Never in place.
+  bool from_adjacent;
   bool transposed;  // Apply the transpose, g * cos - turn(g * sin), which is the gradient.
   bool in_place;    // `in` is `out`, so nothing outside the window needs copying.
+
+  int64_t TokenBytes(int64_t element_bytes) const {
+    int64_t heads = 0;
+    for (const Operand& operand : operands) heads += operand.heads;
+    return heads * head_dim * element_bytes;
+  }
 
   // Kernels walk the tokens in the order in which the first operand stores them.
   bool SeqIsOutermost() const { return operands[0].in_strides.seq > operands[0].in_strides.batch; }

@@ -40,7 +40,7 @@ class RmsNormRope : public NormOp {
   size_t AttributesForRule() const override { return 4; }
 
   void CheckShapes(const Inputs& inputs) const override {
-    const Shape &x = inputs[0].shape, &cos = inputs.end()[-2].shape, &sin = inputs.back().shape;
+    const Shape &x = inputs[0].shape, &cos = inputs.end()[-2].shape;
     Require(x.rank() >= 1 && x.rank() <= kMaxRank, "x must have 1 to ", kMaxRank,
             " dimensions, got shape ", x);
     const int64_t width = x[-1];
@@ -51,7 +51,7 @@ class RmsNormRope : public NormOp {
       broadcasts = MayBroadcast(cos[dim], x[dim]);
     }
     Require(broadcasts, "cos must broadcast against x, ", x, ", and have its width, got ", cos);
-    Require(MayEqual(cos, sin), "sin must have the shape of cos, ", cos, ", got ", sin);
+    RequireSameShape(inputs.end()[-2], inputs.back());
     CheckWeightShapes(inputs, width);
   }
 

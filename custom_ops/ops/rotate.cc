@@ -47,19 +47,12 @@ class Rotate : public Op {
   }
 
   void CheckDTypes(const Inputs& inputs) const override {
-    const Input& q = inputs[0];
-    RequireFloating(q);
-    for (size_t i = 1; i < Operands(); ++i) {
-      Require<TypeError>(inputs[i].dtype == q.dtype, inputs[i].name, " must have ", q.name,
-                         "'s dtype, ", q.dtype, ", got ", inputs[i].dtype);
-    }
-    CheckAngleDTypes(q, AnglesIn(inputs));
+    CheckOperandDTypes(inputs, Operands());
+    CheckAngleDTypes(inputs[0], AnglesIn(inputs), TakesRealIds());
   }
 
   Shapes OutputShapes(const Inputs& inputs) const override {
-    Shapes shapes(Operands());
-    for (size_t i = 0; i < Operands(); ++i) shapes[i] = inputs[i].shape;
-    return shapes;
+    return FirstShapes(inputs, Operands());
   }
 
   // Heads never mix, so each operand keeps its own sharding of them.
@@ -118,6 +111,7 @@ class Rotate : public Op {
  protected:
   void Parse() override { rotation_.Parse(); }
   virtual const Rotation& RotationOf(int64_t /*head_dim*/) const { return rotation_; }
+  virtual bool TakesRealIds() const { return false; }
 
   Rotation rotation_;
   bool transposed_ = false;  // Apply the transpose, as backward does.
@@ -159,6 +153,8 @@ class RotateForLayer : public Rotate {
     of_window_alone_ = rotation_;
     of_window_alone_.rotary_start = 0;
   }
+
+  bool TakesRealIds() const override { return true; }
 
   // As the k of multi-head latent attention is.
   bool IsWindowAlone(int64_t head_dim) const {

@@ -11,6 +11,10 @@ constexpr Layout kLayouts[] = {
 
 constexpr int64_t kMaxOffset = int64_t{1} << 53;  // Beyond this, float64 skips positions.
 
+bool IsWideFloat(DataType dtype) {
+  return dtype == DataType::FLOAT32 || dtype == DataType::FLOAT64;
+}
+
 int RowDim(const common::DDim& table) { return table.size() <= 2 ? 0 : 1; }
 
 std::string NameOfTables(const AngleInputs<Input>& angles) {
@@ -25,8 +29,7 @@ void CheckSource(const AngleInputs<Input>& angles) {
   const int sources = !!cos + !!radians + !!frequencies;
   Require(sources <= 1, "at most one of cos, radians and frequencies may be given, got ", sources);
   if (cos) {
-    Require(MayEqual(cos->shape, sin->shape), sin->name, " must have the shape of ", cos->name,
-            ", ", cos->shape, ", got ", sin->shape);
+    RequireSameShape(*cos, *sin);
   }
   if (frequencies) {
     Require(frequencies->shape.rank() == 2 && frequencies->shape[0] != 0, frequencies->name,
@@ -74,13 +77,16 @@ Table TableOf(const Tensor* tensor) {
 }
 
 Positions PositionsOf(const Tensor* ids, int axes, int64_t offset) {
-  if (!ids) return {nullptr, false, axes, 0, 0, 0, offset};
+  if (!ids) return {nullptr, false, false, axes, 0, 0, 0, offset};
   const int rank = ids->dims().size();
   const auto stride = [&](int from_end) {
     return from_end > rank ? 0 : StrideOf(*ids, rank - from_end);
   };
-  return {DataOf(*ids), ids->dtype() == DataType::INT64, axes, stride(3), stride(2), stride(1),
-          offset};
+  const DataType dtype = ids->dtype();
+  return {DataOf(*ids),       phi::SizeOf(dtype) == 8,
+          IsWideFloat(dtype), axes,
+          stride(3),          stride(2),
+          stride(1),          offset};
 }
 
 }  // namespace
@@ -197,7 +203,7 @@ Angles Rotation::AnglesOf(DataType data, int width, const AngleInputs<Tensor>& i
   return angles;
 }
 
-void CheckAngleDTypes(const Input& q, const AngleInputs<Input>& angles) {
+void CheckAngleDTypes(const Input& q, const AngleInputs<Input>& angles, bool ids_may_be_real) {
   const auto [cos, sin, radians, frequencies, ids] = angles;
   const DataType real = q.dtype == DataType::FLOAT64 ? q.dtype : DataType::FLOAT32;
   if (cos) {
@@ -215,7 +221,27 @@ void CheckAngleDTypes(const Input& q, const AngleInputs<Input>& angles) {
     Require<TypeError>(frequencies->dtype == DataType::FLOAT64, frequencies->name,
                        " must be float64, got ", frequencies->dtype);
   }
-  if (ids) RequireInteger(*ids);
+  if (ids && ids_may_be_real && !angles.table()) {
+    const bool is_integer = ids->dtype == DataType::INT32 || ids->dtype == DataType::INT64;
+    Require<TypeError>(is_integer || IsWideFloat(ids->dtype), ids->name,
+                       " must be int32 or int64, or float32 or float64, got ", ids->dtype);
+  } else if (ids) {
+    RequireInteger(*ids);
+  }
+}
+
+void RequireSameShape(const Input& cos, const Input& sin) {
+  Require(MayEqual(cos.shape, sin.shape), sin.name, " must have the shape of ", cos.name, ", ",
+          cos.shape, ", got ", sin.shape);
+}
+
+void CheckOperandDTypes(const Inputs& inputs, size_t operands) {
+  const Input& q = inputs[0];
+  RequireFloating(q);
+  for (size_t i = 1; i < operands; ++i) {
+    Require<TypeError>(inputs[i].dtype == q.dtype, inputs[i].name, " must have ", q.name,
+                       "'s dtype, ", q.dtype, ", got ", inputs[i].dtype);
+  }
 }
 
 void CheckWindow(const Input& q, int64_t start, int64_t width, const std::string& width_name) {

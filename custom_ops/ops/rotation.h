@@ -63,7 +63,10 @@ struct Rotation {
   Angles AnglesOf(DataType data, int width, const AngleInputs<Tensor>& angles) const;
 };
 
-void CheckAngleDTypes(const Input& q, const AngleInputs<Input>& angles);
+void CheckOperandDTypes(const Inputs& inputs, size_t operands);
+void CheckAngleDTypes(const Input& q, const AngleInputs<Input>& angles,
+                      bool ids_may_be_real = false);
+void RequireSameShape(const Input& cos, const Input& sin);
 
 // Raises unless the window is even, not empty, and fits in q's head from `start`.
 void CheckWindow(const Input& q, int64_t start, int64_t width, const std::string& width_name);

@@ -30,7 +30,7 @@ class SplitQkv : public NormOp {
 
   void CheckDTypes(const Inputs& inputs) const override {
     NormOp::CheckDTypes(inputs);
-    CheckAngleDTypes(inputs[0], AnglesIn(inputs));
+    CheckAngleDTypes(inputs[0], AnglesIn(inputs), /*ids_may_be_real=*/true);
   }
 
   Shapes OutputShapes(const Inputs& inputs) const override {

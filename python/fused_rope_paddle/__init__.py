@@ -4,11 +4,11 @@
 from . import _build_info, apex  # noqa: F401
 from ._compat import static_gradients as _static_gradients
 from .attention import SelfMultiheadAttention
-from .functional import fused_rotary_position_embedding
+from .functional import apply_rotary_pos_emb, fused_partial_rope, fused_rotary_position_embedding
 from .layer import RotaryEmbedding
 from .norm import rms_norm_rope
 from .patching import patch
-from .positions import packed_positions, zigzag_positions
+from .positions import grid_positions, packed_positions, zigzag_positions
 from .softmax import masked_softmax_dropout
 
 _static_gradients.install()
@@ -18,7 +18,10 @@ __all__ = [
     "RotaryEmbedding",
     "SelfMultiheadAttention",
     "apex",
+    "apply_rotary_pos_emb",
+    "fused_partial_rope",
     "fused_rotary_position_embedding",
+    "grid_positions",
     "masked_softmax_dropout",
     "packed_positions",
     "patch",

@@ -1,14 +1,23 @@
-"""The drop-in for paddle.incubate.nn.functional.fused_rotary_position_embedding."""
+"""The rotation as functions: with tables as model code has them, and in place of Paddle's two."""
 
 from __future__ import annotations
 
 from paddle import Tensor
 
-from ._arguments import require_flag, require_positive
+from ._arguments import (
+    is_tensor,
+    require_choice,
+    require_flag,
+    require_integer,
+    require_positive,
+    require_tensor,
+)
 from ._compat.amp import cast_as_for, is_amp_on
 from ._compat.to_static import untranslated
-from ._ops.dispatch import made_once
-from ._ops.rotation import Rotation
+from ._ops.dispatch import Op, made_once
+from ._ops.rotation import PAIRINGS, Rotation
+
+_TRAILING = -1  # As rotary_start: the window ends with the head.
 
 
 @untranslated
@@ -68,3 +77,90 @@ def _built_in(
         pairing="adjacent" if adjacent else "half",
         base=require_positive("rotary_emb_base", base),
     )
+
+
+@untranslated
+def apply_rotary_pos_emb(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    unsqueeze_dim: int | None = 1,
+    pairing: str = "half",
+    per_pair: bool = False,
+    rotary_start: int = 0,
+    inverse: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    """x * cos + turn(x) * sin for q and k in one pass, with the tables of transformers' models.
+
+    In eager mode, views are read where they lie, and each output keeps its input's order in memory.
+
+    Args:
+        q: Three or four dimensions, the last of which is the head, in any order before that.
+        k: None, or like q with its own number of heads.
+        cos: In q's dtype or, for 16-bit q, float32. It must broadcast to q and k in all but the
+            last dimension, which is the width of the window that rotates.
+        sin: Like cos. Both get a gradient if they want one, and only then are q and k saved.
+        unsqueeze_dim: Where the tables first get a dimension of one element, or None.
+        pairing: "half" pairs the window's two halves, and "adjacent" its neighbouring elements.
+            "adjacent_to_half" reads neighbours and writes halves, with tables as for "half".
+        per_pair: Whether the tables hold one entry for each pair, and so are half as wide.
+        rotary_start: Where in the head the window starts.
+        inverse: Turn the other way.
+    """
+    learned = _are_learned(cos, sin)
+    op = _applying(k is not None, learned, unsqueeze_dim, pairing, per_pair, rotary_start, inverse)
+    if k is None:
+        return op(q, cos, sin)[0], None
+    q, k = op(q, k, cos, sin)
+    return q, k
+
+
+@made_once
+def _applying(
+    has_k: bool,
+    learned: bool,
+    unsqueeze_dim: int | None,
+    pairing: str,
+    per_pair: bool,
+    rotary_start: int,
+    inverse: bool,
+) -> Op:
+    dim = 0 if unsqueeze_dim is None else require_integer("unsqueeze_dim", unsqueeze_dim, -4, 2)
+    return Op(
+        f"fused_rope_apply_{'qk' if has_k else 'q'}{'_learned' if learned else ''}",
+        unsqueezes=unsqueeze_dim is not None,
+        unsqueeze_dim=dim,
+        pairing=require_choice("pairing", pairing, (*PAIRINGS, "adjacent_to_half")),
+        per_pair=require_flag("per_pair", per_pair),
+        rotary_start=require_integer("rotary_start", rotary_start, 0),
+        inverse=require_flag("inverse", inverse),
+    )
+
+
+@untranslated
+def fused_partial_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotates the end of each head as DeepSeek does: it reads adjacent pairs and writes halves.
+
+    Args:
+        x: [batch, seq, heads, head_dim] in float16, bfloat16, float32 or float64.
+        cos: [1 or batch, seq, 1, width], in x's dtype or, for 16-bit x, float32.
+        sin: Like cos. Both get a gradient if they want one.
+    """
+    for name, value in (("x", x), ("cos", cos)):
+        require_tensor(name, value)
+        if value.ndim != 4:  # Else a table's rows would meet the heads.
+            raise ValueError(f"{name} must have 4 dimensions, got shape {list(value.shape)}")
+    if is_amp_on():
+        (x,), (cos, sin) = cast_as_for("fused_partial_rope", (x,), (cos, sin))
+    return _partial(_are_learned(cos, sin))(x, cos, sin)[0]
+
+
+@made_once
+def _partial(learned: bool) -> Op:
+    name = "fused_rope_apply_q_learned" if learned else "fused_rope_apply_q"
+    return Op(name, {"q": "x"}, pairing="adjacent_to_half", rotary_start=_TRAILING)
+
+
+def _are_learned(cos: object, sin: object) -> bool:
+    return is_tensor(cos) and is_tensor(sin) and not (cos.stop_gradient and sin.stop_gradient)

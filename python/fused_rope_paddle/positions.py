@@ -1,6 +1,8 @@
-"""Positions for packed and for context-parallel batches. Make them once a step, for all layers."""
+"""Positions for packed batches, grids and context parallelism. Make them once a step."""
 
 from __future__ import annotations
+
+import math
 
 import numpy as np
 import paddle
@@ -30,20 +32,46 @@ def packed_positions(cu_seqlens: Tensor, num_tokens: int) -> Tensor:
 
 
 @untranslated
-def zigzag_positions(seq_len: int, world_size: int, rank: int) -> Tensor:
+def grid_positions(*extents: int) -> Tensor:
+    """The position on each axis of each token of a grid, as int64 [axes, 1, tokens].
+
+    The last axis changes fastest, as when an image's patches are flattened.
+    """
+    if not extents:
+        raise ValueError("extents must give the length of at least one axis, got none")
+    if not paddle.in_dynamic_mode() and any(map(is_tensor, extents)):  # Left open by a program.
+        axes = [paddle.arange(extent, dtype="int64") for extent in extents]
+        return paddle.stack(paddle.meshgrid(*axes)).reshape([len(extents), 1, -1])
+    tokens = math.prod(require_integer("each of extents", extent, 0) for extent in extents)
+    require_integer("the product of extents", tokens, 0)
+    return from_numpy(np.indices(extents, np.int64).reshape(len(extents), 1, tokens))
+
+
+@untranslated
+def zigzag_positions(seq_len: int, world_size: int, rank: int | None = None) -> Tensor:
     """The positions of one rank's tokens, as int64 [seq_len / world_size].
 
     The sequence is cut into 2 * world_size chunks, and the rank has chunks `rank` and
     2 * world_size - 1 - `rank`, which evens out the work of causal attention.
+
+    With plain tensors and dynamic NTK or LongRoPE, also pass the layer `seq_len=seq_len`. Else each
+    rank chooses its frequencies by its own highest position.
+
+    Args:
+        seq_len: Of the whole sequence.
+        world_size: How many ranks share it.
+        rank: None gives every rank's positions in turn, as [seq_len]. That is the order of a
+            distributed tensor that dist.PrepareContextParallel has made.
     """
     chunks = 2 * require_integer("world_size", world_size, 1)
-    if require_integer("rank", rank, 0) >= world_size:
+    if rank is not None and require_integer("rank", rank, 0) >= world_size:
         raise ValueError(f"rank must be below world_size, {world_size}, got {rank}")
-    if not paddle.in_dynamic_mode() and is_tensor(seq_len):  # A program may leave it open.
-        within = paddle.arange(seq_len // chunks, dtype="int64")
-        return paddle.concat([within + i * (seq_len // chunks) for i in (rank, chunks - 1 - rank)])
-    if require_integer("seq_len", seq_len, 0) % chunks:
+    is_open = not paddle.in_dynamic_mode() and is_tensor(seq_len)  # A program may leave it so.
+    if not is_open and require_integer("seq_len", seq_len, 0) % chunks:
         raise ValueError(f"seq_len must be a multiple of 2 * world_size, {chunks}, got {seq_len}")
-    length = seq_len // chunks
-    starts = np.array([[rank], [chunks - 1 - rank]], np.int64) * length
-    return from_numpy((starts + np.arange(length)).ravel())
+    ranks = np.arange(world_size) if rank is None else np.array([rank])
+    order = np.stack([ranks, chunks - 1 - ranks], axis=1).reshape(-1, 1).astype(np.int64)
+    if not is_open:
+        return from_numpy((order * (seq_len // chunks) + np.arange(seq_len // chunks)).ravel())
+    whole = paddle.arange(seq_len, dtype="int64").reshape([chunks, -1])
+    return whole.index_select(from_numpy(order[:, 0])).flatten()

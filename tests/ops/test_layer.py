@@ -203,7 +203,7 @@ def test_bad_calls_name_the_layers_arguments(device):
     with pytest.raises(ValueError, match=r"^positions must have shape.*3 axes, got \[2, 2, 5\]"):
         rope(q, positions=tensor(np.ones((2, 2, 5)), "int64"))
     with pytest.raises(TypeError, match=r"^positions must be int32 or int64"):
-        rope(q, positions=tensor(np.ones(5)))
+        rope(q, positions=tensor(np.ones(5), "float16"))
     for positions in (1.5, True, [0, 1, 2, 3, 4]):
         with pytest.raises(TypeError, match="positions must be None, an int or"):
             rope(q, positions=positions)

@@ -46,6 +46,10 @@ def ids(*shape):
     return Array(shape, "int64", NOT_INTEGERS, (0, 3, 4, 6), tuple(range(len(shape))))
 
 
+def positions(*shape):
+    return dataclasses.replace(ids(*shape), bad_dtypes=NOT_INTEGERS[2:])
+
+
 def choice(good):
     return Value(good, ("neox", good.upper(), good + " ", ""))
 
@@ -74,7 +78,10 @@ def public_calls(b, s, h, d):
     norm = {"eps": Value(1e-6, (*NOT_NUMBERS, *NOT_FINITE, -1e-9)), "scale": scale}
     norm["out_dtype"] = Value(None, ("int8", "float64", 3, ""))
     by_layer = {"q": q, "k": k, "positions": ids(b, s)}
-    by_layer["positions"] = dataclasses.replace(by_layer["positions"], bad_ranks=(3, 4, 6))
+    by_layer["positions"] = dataclasses.replace(positions(b, s), bad_ranks=(3, 4, 6))
+    by_layer["seq_len"] = Value(None, ("2", 2.5, True, -1, 2**70))
+    broadcast = Array((b, s, d), bad_ranks=(0, 4, 6), fixed=(0, 1, 2), required=True)
+    trailing = Array((1, s, 1, d), bad_ranks=(0, 1, 2, 3, 5), fixed=(1, 3), required=True)
     t = {"t": lead(s, b, h, d, fixed=()), "transpose_output_memory": flag}
     angles = Array((s, 1, 1, d), bad_ranks=(0, 1, 2, 3, 5), fixed=(2, 3), required=True)
 
@@ -88,8 +95,19 @@ def public_calls(b, s, h, d):
             | dict.fromkeys(["use_neox_rotary_style", "time_major"], Value(False, NOT_FLAGS[1:]))
             | {"rotary_emb_base": Value(1e4, (*NOT_NUMBERS, *NOT_FINITE, 0, -2.0))},
         ),
-        "layer": (layer, by_layer),
-        "rotate_": (layer.rotate_, by_layer),
+        "apply_rotary_pos_emb": (
+            library.apply_rotary_pos_emb,
+            {"q": dataclasses.replace(q, bad_ranks=(0, 1, 2, 5, 7)), "k": k}
+            | {"cos": broadcast, "sin": broadcast, "pairing": choice("adjacent_to_half")}
+            | {"unsqueeze_dim": Value(2, ("2", 2.5, True, 3, -1, -5, 2**70))}
+            | {"per_pair": flag, "rotary_start": count(0, 2, d + 1), "inverse": flag},
+        ),
+        "fused_partial_rope": (
+            library.fused_partial_rope,
+            {"x": lead(b, s, h, d, fixed=(1,)), "cos": trailing, "sin": trailing},
+        ),
+        "layer": (layer, by_layer | {"inverse": flag}),
+        "rotate_": (layer.rotate_, by_layer | {"inverse": flag}),
         "split_qkv": (
             layer.split_qkv,
             {"qkv": lead(b, s, (h + 2) * d, bad_dtypes=narrow), "positions": by_layer["positions"]}
@@ -121,7 +139,7 @@ def public_calls(b, s, h, d):
         "zigzag_positions": (
             library.zigzag_positions,
             {"seq_len": count(2 * h * s, 2 * h * s + 1), "world_size": count(h, 0)}
-            | {"rank": count(0, h)},
+            | {"rank": Value(0, (*NOT_COUNTS[1:], h))},
         ),
     }
 
@@ -158,12 +176,27 @@ def op_calls(b, s, h, d):
         operands = dict(zip(re.search("qk?v?", op)[0], (q, k, k), strict=False))
         if op == "q":  # With no k to differ from, a wider head is valid.
             operands["q"] = lead(b, s, h, d, fixed=())
-        inputs = operands | angles | source | {"position_ids": ids(b, s)}
+        inputs = (
+            operands
+            | angles
+            | source
+            | {"position_ids": (positions if "layer" in op else ids)(b, s)}
+        )
         last = {"transposed": one}
         last |= (
             {"head_dim": Value(d, (-2, d - 2, d + 2))} if "layer" in op else {"heads": Value([0])}
         )
         calls[f"fused_rope_{op}"] = inputs, rotation | last
+
+    broadcast = Array((b, s, d), bad_ranks=(0, 4, 6), fixed=(0, 1, 2), required=True)
+    for op in ("q", "qk", "q_learned", "qk_learned"):
+        operands = {"q": dataclasses.replace(q, bad_ranks=(0, 1, 2, 5, 7), fixed=(0, 1))}
+        calls[f"fused_rope_apply_{op}"] = (
+            operands | ({"k": k} if "k" in op else {}) | {"cos": broadcast, "sin": broadcast},
+            {"unsqueezes": Value(True), "unsqueeze_dim": Value(2, (3, -1, -5, -(2**31)))}
+            | {"pairing": choice("half"), "per_pair": one}
+            | {"rotary_start": Value(0, (-2, 2, 2**31 - 1)), "inverse": one, "transposed": one},
+        )
 
     def count(good):
         return Value(good, (0, -1, -(2**31), 2**31 - 1, good + 2))
@@ -172,7 +205,7 @@ def op_calls(b, s, h, d):
         calls[f"fused_rope_split_qkv_{len(normalised)}"] = (
             {"qkv": lead(b, s, (h + 2) * d, bad_dtypes=narrow)}
             | {f"{part}_weight": weight for part in normalised}
-            | {"frequencies": frequencies, "position_ids": ids(b, s)},
+            | {"frequencies": frequencies, "position_ids": positions(b, s)},
             norm
             | {"packing": choice("concat"), "normalised": Value(normalised, ("v", "kq", "qkv"))}
             | {"num_heads": count(h), "num_kv_heads": count(1), "head_dim": count(d), **rotation},

@@ -22,8 +22,8 @@ class Model(paddle.nn.Layer):
 
     def run(self, entry, inputs):
         inputs = [layer(x) for layer, x in zip(self.before, inputs, strict=False)] or inputs
-        for x in inputs[: len(entry.variables)]:
-            x.stop_gradient = False  # That decides which op some calls use.
+        for i, x in enumerate(inputs):
+            x.stop_gradient = i >= len(entry.variables)  # That decides which op some calls use.
         return list(entry.call(*inputs))
 
     def forward(self, inputs):

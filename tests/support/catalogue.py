@@ -13,7 +13,7 @@ import fused_rope_paddle as library
 from fused_rope_paddle import RotaryEmbedding
 from fused_rope_paddle import fused_rotary_position_embedding as drop_in
 from tests.support.helpers import assert_close, sample, tensor, values
-from tests.support.oracle import RmsNorm, Rotation, Softmax
+from tests.support.oracle import Applied, RmsNorm, Rotation, Softmax
 
 X, TABLE, VECTOR, PACKED = (2, 8, 6, 8), (8, 8), (8,), (2, 8, 48)
 SEQ = np.arange(8)
@@ -79,6 +79,24 @@ def by_layer(count, in_place):
     return Entry((X,) * count, (), call, lambda *operands: rotated(rotation, *operands))
 
 
+def by_apply(count, learned):
+    options = {"pairing": "adjacent_to_half", "per_pair": True, "rotary_start": 2, "inverse": True}
+
+    def call(*inputs):
+        q, k = (*inputs[:count], None)[:2]
+        return library.apply_rotary_pos_emb(q, k, *inputs[count:], 2, **options)[:count]
+
+    def formula(*inputs):
+        return rotated(
+            Applied(*(x[:, :, None] for x in inputs[count:]), **options), *inputs[:count]
+        )
+
+    operands, tables = (X,) * count, ((2, 8, 3),) * 2
+    if learned:
+        return Entry(operands + tables, (), call, formula)
+    return Entry(operands, tables, call, formula)
+
+
 def by_rms_norm_rope(weights):
     def formula(x, *rest):
         norm = RmsNorm(rest[0] if weights else 1, 1e-6)
@@ -118,6 +136,8 @@ CATALOGUE = {
     **{f"fused_rope_{'qkv'[:n]}": by_drop_in(n) for n in (1, 2, 3)},
     **{f"fused_rope_layer_{'qk'[:n]}": by_layer(n, False) for n in (1, 2)},
     **{f"fused_rope_layer_{'qk'[:n]}_inplace": by_layer(n, True) for n in (1, 2)},
+    **{f"fused_rope_apply_{'qk'[:n]}": by_apply(n, False) for n in (1, 2)},
+    **{f"fused_rope_apply_{'qk'[:n]}_learned": by_apply(n, True) for n in (1, 2)},
     **{f"fused_rms_norm_rope_{n}": by_rms_norm_rope(n) for n in (0, 1)},
     **{f"fused_rope_split_qkv_{n}": by_split_qkv(n) for n in (0, 1, 2)},
     "fused_masked_softmax_dropout": by_softmax(False),

@@ -50,6 +50,40 @@ class Rotation:
         return out
 
 
+class Applied:
+    """Tables that broadcast against x as they are, for x of any shape."""
+
+    def __init__(self, cos, sin, pairing="half", per_pair=False, rotary_start=0, inverse=False):
+        self.shape, self.per_pair, self.sign = cos.shape, per_pair, -1 if inverse else 1
+        self.pairing = pairing.removeprefix("adjacent_to_")
+        self.cos, self.sin = (per_element(x, self.pairing) if per_pair else x for x in (cos, sin))
+        self.window = rotary_start + np.arange(self.cos.shape[-1])
+        evens_first = np.concatenate([self.window[0::2], self.window[1::2]])
+        self.sources = evens_first if pairing == "adjacent_to_half" else self.window
+
+    def forward(self, x):
+        out, x = x.copy(), x[..., self.sources]
+        out[..., self.window] = x * self.cos + self.sign * turn(x, self.pairing) * self.sin
+        return out
+
+    def backward(self, g):
+        out, g = g.copy(), g[..., self.window]
+        out[..., self.sources] = g * self.cos - self.sign * turn(g * self.sin, self.pairing)
+        return out
+
+    def table_gradients(self, x, g):
+        """Of cos and of sin, stacked."""
+        x, g = x[..., self.sources], g[..., self.window]
+        terms = np.stack([g * x, self.sign * g * turn(x, self.pairing)])
+        if self.per_pair and self.pairing == "half":
+            terms = sum(np.split(terms, 2, axis=-1))
+        elif self.per_pair:
+            terms = terms[..., 0::2] + terms[..., 1::2]
+        padded = (2, *[1] * (x.ndim - len(self.shape)), *self.shape)
+        shared = tuple(dim for dim, size in enumerate(padded[:-1]) if size == 1)
+        return terms.sum(axis=shared).reshape(2, *self.shape)
+
+
 class RmsNorm:
     """Along the last dimension. With a weight of None it does nothing."""
 

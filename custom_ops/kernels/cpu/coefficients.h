@@ -75,6 +75,7 @@ class Coefficients {
     if (angles_.source == AngleSource::kCosSin) {
       Read(angles_.cos, token, own_.data());
       Read(angles_.sin, token, partner_.data());
+      for (int i = 0; angles_.negates_sin && i < 2 * pairs_; ++i) partner_[i] = -partner_[i];
     } else if (angles_.source == AngleSource::kRadians) {
       Read(angles_.radians, token, own_.data());
       for (int i = 0; i < 2 * pairs_; ++i) CosSin(own_[i], 1, own_[i], partner_[i]);
@@ -92,15 +93,17 @@ class Coefficients {
   const Real* partner() const { return partner_.data(); }
 
   // `in` and `out` point at the window, and may be the same.
-  template <typename Element, typename Step>
+  // Their pairs may lie otherwise than those of the factors, but then they must not be the same.
+  template <Pairing kIn = kPairing, Pairing kOut = kPairing, typename Element, typename Step>
   void Apply(const Element* in, Step in_step, Element* out, Step out_step) const {
     const Real *own = own_.data(), *partner = partner_.data();
 #pragma GCC ivdep  // Also in place, a pair depends on no other.
     for (int64_t pair = 0, pairs = pairs_; pair < pairs; ++pair) {
       const int64_t i = Layout::A(pair), j = Layout::B(pair, pairs);
-      const auto a = static_cast<Real>(in[i * in_step]), b = static_cast<Real>(in[j * in_step]);
-      Assign(out[i * out_step], a * own[i] + b * partner[i]);
-      Assign(out[j * out_step], b * own[j] + a * partner[j]);
+      const auto a = static_cast<Real>(in[PairLayout<kIn>::A(pair) * in_step]);
+      const auto b = static_cast<Real>(in[PairLayout<kIn>::B(pair, pairs) * in_step]);
+      Assign(out[PairLayout<kOut>::A(pair) * out_step], a * own[i] + b * partner[i]);
+      Assign(out[PairLayout<kOut>::B(pair, pairs) * out_step], b * own[j] + a * partner[j]);
     }
   }
 
@@ -109,7 +112,13 @@ class Coefficients {
     const int64_t offset = table.RowOffset(token, angles_.positions.At(token));
     const auto widen = [&](const auto* row) {
       const auto each = [&](auto step) {
-        for (int i = 0; i < 2 * pairs_; ++i) to[i] = static_cast<Real>(row[i * step]);
+        if (angles_.per_pair) {
+          for (int i = 0; i < pairs_; ++i) {
+            to[Layout::A(i)] = to[Layout::B(i, pairs_)] = static_cast<Real>(row[i * step]);
+          }
+        } else {
+          for (int i = 0; i < 2 * pairs_; ++i) to[i] = static_cast<Real>(row[i * step]);
+        }
       };
       table.column_stride == 1 ? each(UnitStep{}) : each(table.column_stride);
     };
@@ -123,7 +132,7 @@ class Coefficients {
   void Compute(Token token) {
     double* const radians = radians_.data();
     for (int axis = 0; axis < angles_.positions.axes; ++axis) {
-      const double position = angles_.positions.At(token, axis);
+      const double position = angles_.positions.RealAt(token, axis);
       const double* frequencies = frequencies_.data() + int64_t{axis} * pairs_;
       for (int i = 0; i < pairs_; ++i) {
         radians[i] = (axis == 0 ? 0 : radians[i]) + position * frequencies[i];

@@ -21,10 +21,24 @@ void RotateHead(const RotateParams& params, const Rotation& rotation, const T* i
   copy(start + params.rotary_dim, params.head_dim);
 }
 
-// `contiguous` rotates the heads whose elements are.
-template <typename T, Pairing kPairing, typename Rotation>
-void RotateToken(const RotateParams& params, const Coefficients<T, kPairing>& coefficients,
-                 const Rotation& contiguous, Token token) {
+// From adjacent pairs to halves or, transposed, back.
+template <typename T>
+struct Reordering {
+  const Coefficients<T, Pairing::kHalf>& coefficients;
+  bool transposed;
+
+  template <typename Step>
+  void Apply(const T* in, Step in_step, T* out, Step out_step) const {
+    constexpr Pairing kHalf = Pairing::kHalf, kAdjacent = Pairing::kAdjacent;
+    transposed ? coefficients.template Apply<kHalf, kAdjacent>(in, in_step, out, out_step)
+               : coefficients.template Apply<kAdjacent, kHalf>(in, in_step, out, out_step);
+  }
+};
+
+// `contiguous` rotates the heads whose elements are, and `strided` the others.
+template <typename T, typename Strided, typename Contiguous>
+void RotateToken(const RotateParams& params, const Strided& strided, const Contiguous& contiguous,
+                 Token token) {
   for (const Operand& operand : params.operands) {
     const int64_t in_step = operand.in_strides.element, out_step = operand.out_strides.element;
     for (int head = 0; head < operand.heads; ++head) {
@@ -33,7 +47,7 @@ void RotateToken(const RotateParams& params, const Coefficients<T, kPairing>& co
       if (in_step == 1 && out_step == 1) {
         RotateHead(params, contiguous, in, UnitStep{}, out, UnitStep{});
       } else {
-        RotateHead(params, coefficients, in, in_step, out, out_step);
+        RotateHead(params, strided, in, in_step, out, out_step);
       }
     }
   }
@@ -43,24 +57,28 @@ template <typename T, Pairing kPairing>
 void RotateAll(const RotateParams& params) {
   const int pairs = params.rotary_dim / 2;
   const std::vector<double> frequencies = FrequenciesOf(params.angles, pairs);
-  int64_t token_bytes = 0;
-  for (const Operand& operand : params.operands) {
-    token_bytes += sizeof(T) * operand.heads * params.head_dim;
-  }
+  const int64_t token_bytes = params.TokenBytes(sizeof(T));
   ParallelFor(params.batch * params.seq, token_bytes, [&](int64_t begin, int64_t end) {
     Coefficients<T, kPairing> coefficients(params.angles, frequencies, pairs);
     WordRotation<kPairing> words(pairs);
     for (int64_t index = begin; index < end; ++index) {
       const Token token = TokenAt(params, index);
       coefficients.MoveTo(token, params.transposed);
-      if constexpr (std::is_same_v<T, BFloat16>) {
-        if (words.Serves(pairs)) {
-          words.Take(coefficients);
-          RotateToken(params, coefficients, words, token);
+      if constexpr (kPairing == Pairing::kHalf) {
+        if (params.from_adjacent) {
+          const Reordering<T> reordering{coefficients, params.transposed};
+          RotateToken<T>(params, reordering, reordering, token);
           continue;
         }
       }
-      RotateToken(params, coefficients, coefficients, token);
+      if constexpr (std::is_same_v<T, BFloat16>) {
+        if (words.Serves(pairs)) {
+          words.Take(coefficients);
+          RotateToken<T>(params, coefficients, words, token);
+          continue;
+        }
+      }
+      RotateToken<T>(params, coefficients, coefficients, token);
     }
   });
 }

@@ -25,17 +25,20 @@ struct alignas(16) PairCoefficients {
 };
 
 // Each thread reads its own entries. Other heads find them in L1, and no barrier is needed.
-template <typename Entry, typename Layout>
+template <typename TableEntry, typename Layout>
 class TableCoefficients {
  public:
+  using Entry = TableEntry;
   using Real = RealFor<Entry>;
+  static constexpr bool kReadsTables = true;
   static constexpr int kSharedBytesPerSlot = 0;
 
   __device__ void Fetch(const Angles& angles, Token token, uint32_t slot, uint32_t pairs) {
     const int64_t row = angles.positions.At(token);
     if (angles.HasRow(row)) {
-      cos_ = Read(angles.cos, token, row, Layout::Columns(slot, pairs));
-      sin_ = Read(angles.sin, token, row, Layout::Columns(slot, pairs));
+      const uint2 columns = Layout::Columns(slot, pairs);
+      cos_ = Read(angles.cos, token, row, columns, angles.per_pair);
+      sin_ = Read(angles.sin, token, row, columns, angles.per_pair);
     } else {
       Real nans[2 * Layout::kWidth];
       for (Real& value : nans) value = NAN;
@@ -43,7 +46,11 @@ class TableCoefficients {
     }
   }
 
-  __device__ void Finish(const Angles&, Token, uint32_t, uint32_t, bool) const {}
+  __device__ void Finish(const Angles& angles, Token, uint32_t, uint32_t, bool rotates) {
+    if (!rotates || !angles.negates_sin) return;
+    sin_.first.Negate();
+    sin_.second.Negate();
+  }
 
   __device__ PairCoefficients<Real> operator[](int i) const {
     return {cos_[Layout::A(i)], sin_[Layout::A(i)], cos_[Layout::B(i)], sin_[Layout::B(i)]};
@@ -52,8 +59,19 @@ class TableCoefficients {
  private:
   using Entries = Slot<Entry, Layout::kWidth>;
 
-  __device__ static Entries Read(const Table& table, Token token, int64_t row, uint2 columns) {
+  __device__ static Entries Read(const Table& table, Token token, int64_t row, uint2 columns,
+                                 bool per_pair) {
     const auto* entries = static_cast<const Entry*>(table.data) + table.RowOffset(token, row);
+    if constexpr (Layout::kPairsShareVector) {
+      using Whole = Vector<Entry, Layout::kWidth>;
+      constexpr int kPairs = Layout::kWidth / 2;
+      if (per_pair) {
+        return {Whole::Doubled(Load<kPairs>(entries + columns.x / 2)),
+                Whole::Doubled(Load<kPairs>(entries + columns.y / 2))};
+      }
+    } else if (per_pair) {
+      columns.x = columns.y = Layout::kPairing == Pairing::kHalf ? columns.x : columns.x / 2;
+    }
     return Entries::Read(entries, columns, table.column_stride);
   }
 
@@ -76,6 +94,7 @@ class ComputedCoefficients {
  public:
   using Real = RealFor<T>;
   using Pair = PairCoefficients<Real>;
+  static constexpr bool kReadsTables = false;
   static constexpr int kSharedBytesPerSlot = Layout::kWidth * sizeof(Pair);
 
   __device__ void Fetch(const Angles&, Token, uint32_t, uint32_t) const {}
@@ -106,22 +125,23 @@ class ComputedCoefficients {
                          (positions.axes > 2 ? at.z * column[2 * pairs] : 0);
 #pragma unroll 1
         for (int axis = 3; axis < positions.axes; ++axis) {
-          radians += positions.At(token, axis) * column[int64_t{axis} * pairs];
+          radians += positions.RealAt(token, axis) * column[int64_t{axis} * pairs];
         }
         return Turning(radians, angles.amplitude);
       });
       return;
     }
-    const int64_t position = positions.At(token);
     if (angles.source == AngleSource::kBase) {
+      const double position = positions.RealAt(token);
       fill([&](uint32_t pair) {
         return Turning(position * exp2(pair * angles.log2_ratio), angles.amplitude);
       });
     } else if (angles.source == AngleSource::kFrequencies) {
+      const double position = positions.RealAt(token);
       fill([&](uint32_t pair) {
         return Turning(position * angles.frequencies[pair], angles.amplitude);
       });
-    } else if (!angles.HasRow(position)) {
+    } else if (const int64_t position = positions.At(token); !angles.HasRow(position)) {
       fill([](uint32_t) { return Pair{NAN, NAN, NAN, NAN}; });
     } else {
       const Table& table = angles.radians;
@@ -136,7 +156,7 @@ class ComputedCoefficients {
     }
   }
 
-  // Three calls of Positions::At would wait for memory three times, and this waits once.
+  // Three calls of Positions::RealAt would wait for memory three times, and this waits once.
   __device__ static double3 FirstThreeAxes(const Positions& positions, Token token) {
     const double offset = positions.offset;
     if (positions.ids == nullptr)
@@ -147,6 +167,10 @@ class ComputedCoefficients {
       const auto* z = positions.axes > 2 ? y + positions.axis_stride : y;
       return double3{offset + *x, offset + *y, offset + *z};
     };
+    if (positions.ids_are_floating) {
+      return positions.ids_are_64_bit ? read(static_cast<const double*>(positions.ids))
+                                      : read(static_cast<const float*>(positions.ids));
+    }
     return positions.ids_are_64_bit ? read(static_cast<const int64_t*>(positions.ids))
                                     : read(static_cast<const int32_t*>(positions.ids));
   }

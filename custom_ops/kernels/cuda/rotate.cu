@@ -7,7 +7,7 @@
 #include <stdexcept>
 
 #include "custom_ops/kernels/cuda/launch.cuh"
-#include "custom_ops/kernels/cuda/tiling.cuh"
+#include "custom_ops/kernels/cuda/rotate.cuh"
 
 namespace fused_rope::cuda {
 namespace {
@@ -31,21 +31,10 @@ struct Tiling {
   uint32_t tokens_per_z;
 };
 
-template <typename Layout, bool kTransposed, typename T, typename Coefficients>
-__device__ void RotateRow(Slot<T, Layout::kWidth> (&row)[kHeadsPerRow],
-                          const Coefficients& coefficients) {
-  RealFor<T> out[kHeadsPerRow][2 * Layout::kWidth];
-#pragma unroll
-  for (int i = 0; i < Layout::kWidth; ++i) {
-    const auto pair = coefficients[i];
-    const int a = Layout::A(i), b = Layout::B(i);
-#pragma unroll
-    for (int h = 0; h < kHeadsPerRow; ++h) {
-      pair.template Rotate<kTransposed>(row[h][a], row[h][b], out[h][a], out[h][b]);
-    }
-  }
-#pragma unroll
-  for (int h = 0; h < kHeadsPerRow; ++h) row[h] = Slot<T, Layout::kWidth>::Rounded(out[h]);
+template <typename Layout, bool kFromAdjacent, typename Row, typename Coefficients>
+__device__ void RotateRow(Row& row, const Coefficients& coefficients, bool transposed) {
+  transposed ? RotateSlots<Layout, true, kFromAdjacent>(row, coefficients)
+             : RotateSlots<Layout, false, kFromAdjacent>(row, coefficients);
 }
 
 // Eight blocks leave 64 registers a thread, which is enough unless the tables are wider than the
@@ -71,7 +60,12 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   const Operand& operand = params.operands[which];
   const int first_head = (row - tiling.first_row[which]) * kHeadsPerRow;
   const int heads_left = in_range ? operand.heads - first_head : 0;
-  const uint2 elements = tiling.slots.Elements<Layout>(slot);
+  const bool reorders = kMayReorder<Layout, Coefficients> && params.from_adjacent;
+  const auto elements_where = [&](bool is_adjacent) {
+    return is_adjacent ? tiling.slots.AdjacentElements<Layout>(slot)
+                       : tiling.slots.Elements<Layout>(slot);
+  };
+  const uint2 sources = elements_where(reorders && !params.transposed);
   const uint32_t pairs = tiling.slots.pairs;
 
   AwaitEarlierKernels();
@@ -80,23 +74,24 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   const T* in = static_cast<const T*>(operand.in) + operand.in_strides.Offset(token, first_head);
 #pragma unroll
   for (int h = 0; h < kHeadsPerRow; ++h, in += operand.in_strides.head) {
-    if (h < heads_left) data[h] = Data::Read(in, elements, operand.in_strides.element);
+    if (h < heads_left) data[h] = Data::Read(in, sources, operand.in_strides.element);
   }
 
   // After the data's loads, which have further to go.
   Coefficients coefficients;
   if (rotates) coefficients.Fetch(params.angles, token, slot, pairs);
   coefficients.Finish(params.angles, token, slot, pairs, rotates);
-  if (rotates && params.transposed) {
-    RotateRow<Layout, true>(data, coefficients);
+  if (rotates && reorders) {
+    RotateRow<Layout, true>(data, coefficients, params.transposed);
   } else if (rotates) {
-    RotateRow<Layout, false>(data, coefficients);
+    RotateRow<Layout, false>(data, coefficients, params.transposed);
   }
 
+  const uint2 targets = reorders ? elements_where(params.transposed) : sources;
   T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, first_head);
 #pragma unroll
   for (int h = 0; h < kHeadsPerRow; ++h, out += operand.out_strides.head) {
-    if (h < heads_left) data[h].Write(out, elements, operand.out_strides.element);
+    if (h < heads_left) data[h].Write(out, targets, operand.out_strides.element);
   }
 }
 
@@ -111,10 +106,7 @@ int CountStretches(const RotateParams& params, int element_bytes) {
   const Table& table = angles.source == AngleSource::kCosSin ? angles.cos : angles.radians;
   const bool batches_share_tables = angles.ReadsTables() && table.batch_stride == 0;
   if (!batches_share_tables || params.batch == 1 || params.SeqIsOutermost()) return 1;
-  int64_t token_bytes = 0;
-  for (const Operand& x : params.operands)
-    token_bytes += int64_t{x.heads} * params.head_dim * element_bytes;
-  const int64_t tokens = CeilDiv(kStretchBytes, token_bytes);
+  const int64_t tokens = CeilDiv(kStretchBytes, params.TokenBytes(element_bytes));
   return std::min<int64_t>(CeilDiv(params.seq, tokens), kMaxGridZ);
 }
 
@@ -152,12 +144,7 @@ Plan MakePlan(const RotateParams& params, int width, int element_bytes) {
 template <typename T>
 void Launch(const RotateParams& params, cudaStream_t stream) {
   const auto fits = [&](auto width) {
-    constexpr int kWidth = decltype(width)::value;
-    return std::all_of(std::begin(params.operands), std::end(params.operands),
-                       [](const Operand& x) {
-                         return x.heads == 0 || (IsAligned<T, kWidth>(x.in, x.in_strides) &&
-                                                 IsAligned<T, kWidth>(x.out, x.out_strides));
-                       });
+    return OperandsAreAligned<T, decltype(width)::value>(params);
   };
   WithWidestSlots<T>(params, fits, [&](auto layout, auto coefficients) {
     using Layout = decltype(layout);

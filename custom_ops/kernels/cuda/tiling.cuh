@@ -57,6 +57,13 @@ struct SlotMap {
     return {first < start ? first : first + 2 * pairs,
             second < start ? second : second + 2 * pairs};
   }
+
+  // Likewise for a slot of half pairing, in a head that has those same pairs side by side.
+  template <typename Layout>
+  __device__ uint2 AdjacentElements(uint32_t slot) const {
+    const uint32_t first = start + 2 * slot * Layout::kWidth;
+    return slot < rotated ? uint2{first, first + Layout::kWidth} : Elements<Layout>(slot);
+  }
 };
 
 template <typename T, typename Layout, typename Body>

@@ -24,6 +24,19 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector {
 
   __device__ Real operator[](int i) const { return static_cast<Real>(elements[i]); }
 
+  __device__ void Negate() {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) elements[i] = static_cast<T>(-(*this)[i]);
+  }
+
+  // Each of `half`'s elements twice in a row.
+  __device__ static Vector Doubled(const Vector<T, CeilDiv(kWidth, 2)>& half) {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) result.elements[i] = half.elements[i / 2];
+    return result;
+  }
+
   // Zeroes each element for whose index `keeps` is false.
   template <typename Keeps>
   __device__ void KeepOnly(const Keeps& keeps) {
@@ -51,6 +64,20 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector<T, kWidth, true> {
     } else {
       return __uint_as_float(i % 2 ? word & 0xffff0000u : word << 16);
     }
+  }
+
+  __device__ void Negate() {
+#pragma unroll
+    for (uint32_t& word : words) word ^= 0x80008000u;
+  }
+
+  __device__ static Vector Doubled(const Vector<T, kWidth / 2>& half) {
+    Vector result;
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; ++i) {
+      result.words[i] = __byte_perm(half.words[i / 2], 0, i % 2 ? 0x3232 : 0x1010);
+    }
+    return result;
   }
 
   template <typename Keeps>
