@@ -68,6 +68,7 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
             of("sizes"),
             lambda row: min(sizes) / (row.forward.microseconds / _tokens(row)),
         ),
+        ("Tables as models have them, of the copy", 0.95, of("apply"), of_copy),
         ("Norm forward, of the copy", 0.9, of("norm"), lambda row: row.forward_of_copy),
         ("Norm backward, of the copy", 0.8, of("norm"), of_copy),
         ("Softmax, of the copy", 0.75, of("softmax", shapes=softmax.USUAL), of_copy),

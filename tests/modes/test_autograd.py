@@ -83,6 +83,7 @@ def test_the_gradient_of_the_gradient_is_the_rotation(rng, leaf, pairing, used):
         assert_close(actual, rotation.forward(probes[i]) * (i in used))
 
 
+@pytest.mark.filterwarnings("ignore:.*no gradient")
 def test_tables_get_no_gradient(rng, leaf):
     rotation, options = arbitrary_rotation(rng)
     options["cos"].stop_gradient = options["sin"].stop_gradient = False

@@ -89,9 +89,7 @@ def test_bad_values(device, case, message, grad):
 @pytest.mark.parametrize("grad", [False, True])
 @pytest.mark.parametrize(("case", "message"), BAD_TYPES)
 def test_bad_types(device, case, message, grad):
-    # The custom ops of Paddle 2.6 cannot raise TypeError.
-    expected = (TypeError, ValueError) if grad and paddle.version.major == "2" else TypeError
-    with pytest.raises(expected, match=message):
+    with pytest.raises(TypeError, match=message):
         rope(**arguments_of(case, grad))
 
 
