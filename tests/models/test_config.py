@@ -121,7 +121,6 @@ def test_overrides():
         (CONFIGS["Llama 2"] | {"rope_scaling": {"type": "novel"}}, "got 'novel'"),
         (CONFIGS["Llama 2"] | {"rope_scaling": {"factor": 2}}, "key 'rope_type' or 'type'"),
         (CONFIGS["Llama 2"] | {"rope_scaling": {"type": "linear"}}, "key 'factor'"),
-        (CONFIGS["Qwen2.5-VL"] | {"rope_scaling": None}, "key 'mrope_section'"),
         (CONFIGS["Qwen2.5-VL"] | {"head_dim": 64}, "mrope_section must be 3 counts that sum to 32"),
         (CONFIGS["Llama 2"] | {"rope_scaling_type": "ntk"}, "rope_scaling_type must be one of"),
         (CONFIGS["Llama 2"] | {"model_type": "falcon", "alibi": True}, "'alibi'"),

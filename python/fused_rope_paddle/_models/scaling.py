@@ -124,7 +124,8 @@ def _yarn(keys: _Keys, base: float, pairs: int) -> Spectrum:
     if keys.given.get("mscale") and keys.given.get("mscale_all_dim"):
         amplitude = gain(keys.number("mscale")) / gain(keys.number("mscale_all_dim"))
     frequencies = _blend(geometric(base, pairs), factor, slowed)
-    return Spectrum(frequencies, keys.number("attention_factor", amplitude))
+    amplitude = keys.number("attention_factor", amplitude)
+    return Spectrum(frequencies, amplitude * keys.number("attn_factor", 1.0))
 
 
 def _longrope(keys: _Keys, base: float, pairs: int) -> Spectrum:
@@ -172,3 +173,35 @@ def make_spectrum(scaling: Mapping[str, Any] | None, base: float, pairs: int) ->
         raise TypeError(f"scaling must be a dict or None, got {type(scaling).__name__}")
     scheme = scheme_of(scaling)
     return _SCHEMES[scheme](_Keys(scheme, scaling), base, pairs)
+
+
+_READS: dict[Callable[[_Keys, float, int], Spectrum], str] = {
+    _unscaled: "",
+    _linear: "factor",
+    _dynamic: "factor alpha",
+    _yarn: "factor beta_fast beta_slow truncate attention_factor attn_factor",
+    _longrope: "factor short_factor long_factor attention_factor short_mscale long_mscale",
+    _llama3: "factor low_freq_factor high_freq_factor",
+    _proportional: "factor partial_rotary_factor",
+}
+_NEVER_MATTER = ("rope_type", MAX_LENGTH, ORIGINAL_LENGTH, "finetuned")
+# Some configs write out another scheme's defaults.
+_NEUTRAL = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0} | dict.fromkeys(
+    ("factor", "attention_factor", "attn_factor", "extrapolation_factor"), 1
+)
+
+
+def unread_keys(scaling: Mapping[str, Any]) -> list[str]:
+    """Those that the scheme has no use for, and whose values would not leave things as they are."""
+    scheme = _SCHEMES[scheme_of(scaling)]
+    read = {*_READS[scheme].split(), *_NEVER_MATTER}
+    if _SCHEMES.get(str(scaling.get("type"))) is scheme:
+        read.add("type")
+    above, below = scaling.get("mscale"), scaling.get("mscale_all_dim")
+    if above and below and (scheme is _yarn or above == below):  # The amplitude is a ratio.
+        read |= {"mscale", "mscale_all_dim"}
+    return [
+        key
+        for key, value in scaling.items()
+        if key not in read and not (key in _NEUTRAL and value == _NEUTRAL[key])
+    ]

@@ -1,0 +1,60 @@
+"""Language models with positions on several axes: which axis each pair follows."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+
+from .keys import Settings, integer, listed
+
+Sections = tuple[int, int, int]
+
+
+def _sections(settings: Settings, pairs: int, default: Sections | None) -> list[int]:
+    sections = listed({"mrope_section": default} | settings, "mrope_section")
+    are_counts = all(isinstance(x, numbers.Real) and x % 1 == 0 and float(x) >= 0 for x in sections)
+    if len(sections) != 3 or not are_counts or sum(sections) != pairs:
+        raise ValueError(f"mrope_section must be 3 counts that sum to {pairs}, got {sections!r}")
+    return [int(count) for count in sections]
+
+
+@dataclasses.dataclass(frozen=True)
+class InBlocks:
+    """Qwen2-VL: time's pairs, then height's, then width's."""
+
+    default: Sections | None = None
+
+    def __call__(self, settings: Settings, pairs: int) -> list[int]:
+        sections = _sections(settings, pairs, self.default)
+        return [axis for axis, count in enumerate(sections) for _ in range(count)]
+
+
+@dataclasses.dataclass(frozen=True)
+class Interleaved:
+    """Qwen3-VL: time, height and width take turns, and time takes what the others leave."""
+
+    default: Sections | None = None
+
+    def __call__(self, settings: Settings, pairs: int) -> list[int]:
+        # The default need not sum to `pairs`: the models use it for a head of any width.
+        by_default = None if "mrope_section" in settings else self.default
+        sections = by_default or _sections(settings, pairs, None)
+        return [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(pairs)]
+
+
+@dataclasses.dataclass(frozen=True)
+class SpaceThenTime:
+    """ERNIE-4.5-VL: height and width take turns, and time has the slowest pairs."""
+
+    def __call__(self, settings: Settings, pairs: int) -> list[int]:
+        if "mrope_section" in settings:
+            time = _sections(settings, pairs, None)[2]
+        else:
+            time = integer(settings, "freq_allocation")
+        if time > pairs:
+            raise ValueError(f"config['freq_allocation'] must be at most {pairs}, got {time}")
+        return [1 + i % 2 for i in range(pairs - time)] + [0] * time
+
+
+def row_and_column_in_turn(settings: Settings, pairs: int) -> list[int]:
+    return [i % 2 for i in range(pairs)]

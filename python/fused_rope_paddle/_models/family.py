@@ -1,0 +1,57 @@
+"""What a model type fixes in its code, and so leaves out of config.json."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from .grids import Grid
+from .keys import BASE, Settings, without_nulls
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """How a kind of layer rotates when `rope_parameters` has no entry for it."""
+
+    base: float
+    base_key: str | None = None  # The top-level key that replaces that base.
+    scaled: bool = False  # Whether a top-level `rope_scaling` is meant for these layers.
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    entry: str | None = None  # Its name in `rope_parameters`, if that is not the kind's.
+
+
+@dataclasses.dataclass(frozen=True)
+class Family:
+    # The defaults of its config class. Only a nested config may rely on these three.
+    base: float | None = None
+    hidden_size: int | None = None
+    heads: int | None = None
+    # The defaults that any config may rely on. A key of the type's own is read if it is here.
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    _: dataclasses.KW_ONLY
+    pairing: str = "half"
+    trailing: bool = False  # The window ends the head.
+    backwards: bool = False  # Its angles are negative.
+    # From the settings and the number of pairs to each pair's axis.
+    axes: Callable[[Settings, int], list[int]] | None = None
+    # For a vision tower: from the head's width and the base to each pair's frequency and axis.
+    grid: Callable[[int, float], Grid] | None = None
+    # If its kinds of layer rotate differently. None stands for one that does not rotate.
+    kinds: Mapping[str, Kind | None] = dataclasses.field(default_factory=dict)
+    other_kinds: tuple[str, ...] = ()  # That it has even if its config does not list the layers.
+    rotating: Literal["all", "sliding", "sliding, if there is a window", "none"] = "all"
+    # Keys of its config that its code does not read, though they would bear on the rotation.
+    ignores: tuple[str, ...] = ()
+    # Keys of its config that sound like RoPE, but say nothing new about the rotation of q and k.
+    harmless: tuple[str, ...] = ()
+    # What it does that the layer cannot, as the end of a sentence.
+    unsupported: str | None = None
+
+    def sizes_and_base(self) -> Settings:
+        return without_nulls(
+            {BASE: self.base, "hidden_size": self.hidden_size, "num_attention_heads": self.heads}
+        )
+
+
+UNKNOWN = Family()

@@ -1,0 +1,81 @@
+"""The keys of a config: their other spellings, and reading one with a check."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .._arguments import require_flag, require_integer, require_positive
+
+Settings = dict[str, Any]
+
+BASE = "rope_theta"
+SHARE = "partial_rotary_factor"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+ROPE_DICTS = ("rope_parameters", "rope_scaling")
+
+# Of several spellings in one config the usual one counts, and then the first here.
+OTHER_SPELLINGS = {
+    "hidden_size": ("n_embd", "d_model", "dim"),
+    "num_attention_heads": ("n_head", "n_heads", "num_heads", "decoder_num_attention_heads"),
+    "head_dim": ("attention_head_dim", "kv_channels", "head_size", "d_head"),
+    BASE: ("rotary_emb_base", "rotary_base"),
+    SHARE: ("rotary_pct", "rope_pct", "rotary_percent", "rotary_emb_fraction"),
+    "compress_rope_theta": ("csa_compress_rotary_base",),
+}
+
+_SUGGESTS_ROPE = re.compile(
+    r"(?<!p)rope|rotary|theta|yarn|ntk|nope|alibi|xpos(?!ition)|mscale|base_freq|freq_allocation"
+    r"|compression_ratio|interpolation_factor|^scaling_factor$|position_embeddings?_type",
+    re.IGNORECASE,
+)
+
+
+def suggests_rope(key: object) -> bool:
+    return bool(_SUGGESTS_ROPE.search(str(key)))
+
+
+def is_null(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def without_nulls(settings: Mapping[str, Any]) -> Settings:
+    return {key: value for key, value in settings.items() if not is_null(value)}
+
+
+def required(settings: Settings, key: str) -> Any:
+    if is_null(settings.get(key)):
+        raise ValueError(f"config must have the key {key!r}, which is missing or null")
+    return settings[key]
+
+
+def integer(settings: Settings, key: str, least: int = 1) -> int:
+    value = required(settings, key)
+    whole = isinstance(value, float) and value.is_integer()
+    return require_integer(f"config[{key!r}]", int(value) if whole else value, least)
+
+
+def positive(settings: Settings, key: str) -> float:
+    return require_positive(f"config[{key!r}]", required(settings, key))
+
+
+def flag(settings: Settings, key: str, default: bool = False) -> bool:
+    return require_flag(f"config[{key!r}]", settings.get(key, default))
+
+
+def listed(settings: Settings, key: str) -> list[Any]:
+    """An absent list is empty."""
+    value = settings.get(key, [])
+    if not isinstance(value, Sequence) or isinstance(value, str):
+        raise TypeError(f"config[{key!r}] must be a list or null, got {value!r}")
+    return list(value)
+
+
+def nested(settings: Settings, key: str) -> Settings:
+    """An absent dict is empty."""
+    value = settings.get(key, {})
+    if not isinstance(value, Mapping):
+        raise TypeError(f"config[{key!r}] must be a dict or null, got {value!r}")
+    return dict(value)

@@ -1,0 +1,79 @@
+"""Looks up a config's model type, and refuses a model that does not rotate."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+from .families import FAMILIES, VARIANTS
+from .family import UNKNOWN, Family
+from .keys import ROPE_DICTS, Settings, flag, suggests_rope
+from .towers import TOWERS
+
+ROPE_SWITCHES = ("use_rope", "use_mem_rope", "use_rotary_embedding", "use_rotary_emb", "rotary")
+ALIBI_SWITCHES = ("alibi", "use_alibi")
+EMBEDDING_TYPES = ("position_embedding_type", "position_embeddings_type")
+_NOT_ROPE = re.compile("absolute|alibi|learned|nope|none|relative|sin", re.IGNORECASE)
+
+
+def family_of(config: Settings) -> Family:
+    name = str(config.get("model_type"))
+    # Released checkpoints give the tower the type of the whole model.
+    is_tower = "patch_size" in config and not {"vision_config", "vocab_size"} & config.keys()
+    for tower in (name, f"{name}_vision") if is_tower else (name,):
+        if tower in TOWERS:
+            return TOWERS[tower]
+    if name not in FAMILIES:
+        name = re.sub("_text(_model)?$", "", name)
+    for model_type, key, value, variant in VARIANTS:
+        if name == model_type and config.get(key) == value:
+            return variant
+    return FAMILIES.get(name, UNKNOWN)
+
+
+def require_rotation(config: Settings, family: Family) -> None:
+    reason = _why_it_does_not_rotate(config, family)
+    if reason is not None:
+        raise ValueError(
+            f"config must be that of a model with RoPE, but this one does not rotate: {reason}"
+        )
+
+
+def _why_it_does_not_rotate(config: Settings, family: Family) -> str | None:
+    if family.rotating == "none":
+        return f"this {config['model_type']!r} tells positions apart in another way"
+    # A known type's code may ignore a switch, as ModernBERT does its "absolute".
+    obeyed = config.keys() if family is UNKNOWN else config.keys() & family.defaults.keys()
+    stops = [key for key in ALIBI_SWITCHES if flag(config, key)]
+    stops += [key for key in ROPE_SWITCHES if key in obeyed and not config[key]]
+    stops += [key for key in EMBEDDING_TYPES if key in obeyed and _NOT_ROPE.match(str(config[key]))]
+    if config.get("qk_rope_head_dim") == 0 and flag(config, "use_mla", default=True):
+        stops.append("qk_rope_head_dim")
+    return f"{stops[0]!r} is {config[stops[0]]!r}" if stops else None
+
+
+def require_known(config: Settings, family: Family) -> None:
+    """The pairing is in the model's code alone, so only a known type can tell it."""
+    name = config.get("model_type")
+    if family.unsupported:
+        raise ValueError(
+            f"config must be one that the layer can follow, but {name!r} {family.unsupported}"
+        )
+    if family is not UNKNOWN:
+        return
+    advice = "Pass pairing='half' or pairing='adjacent'."
+    if not any(map(suggests_rope, config)):
+        parts = [key for key, part in config.items() if _has_rope_dict(part)]
+        if parts:
+            advice = f"It has several parts: pass one of {parts}."
+        else:
+            advice = (
+                f"It has no RoPE keys, so by its config it does not rotate. If it does: {advice}"
+            )
+    raise ValueError(
+        f"config must have a known 'model_type' to tell the pairing, got {name!r}. {advice}"
+    )
+
+
+def _has_rope_dict(part: object) -> bool:
+    return isinstance(part, Mapping) and any(key in part for key in ROPE_DICTS)

@@ -1,0 +1,146 @@
+"""From the settings of one layer to the arguments of RotaryEmbedding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from .._arguments import require_integer, require_positive
+from .axes import InBlocks, Interleaved
+from .family import Family
+from .grids import Grid
+from .keys import BASE, SHARE, Settings, flag, integer, is_null, positive
+from .scaling import MAX_LENGTH, ORIGINAL_LENGTH, geometric, scheme_of
+
+MAX_HEAD_DIM = 2**22
+# What `rope_parameters` may hold without naming a scaling type.
+UNSCALED_KEYS = {BASE, SHARE, "mrope_section", "mrope_interleaved", "interleaved"}
+
+
+def layer_arguments(
+    config: Settings, rope: Settings, family: Family, overrides: Mapping[str, Any]
+) -> Settings:
+    """Reads only what `overrides` leaves open, so an override also stands in for a missing key."""
+    arguments = dict(overrides)
+    settings = {key: value for key, value in (config | rope).items() if key not in family.ignores}
+
+    def read(name: str, reader: Callable[[], object]) -> None:
+        if name not in arguments:
+            arguments[name] = reader()
+
+    read("pairing", lambda: _pairing(settings, family))
+    if "frequencies" not in overrides:
+        read("base", lambda: _base(settings, family))
+        read("scaling", lambda: _scaling(rope, config, family))
+    read("head_dim", lambda: _head_dim(settings, family))
+    head_dim = _at_most("head_dim", arguments["head_dim"], MAX_HEAD_DIM)
+    if family.grid is not None:
+        return _on_a_grid(family.grid, arguments)
+
+    read("rotary_dim", lambda: _rotary_dim(settings, head_dim))
+    width = arguments["rotary_dim"]
+    width = None if width is None else _at_most("rotary_dim", width, head_dim)
+    trails = family.trailing or "qk_rope_head_dim" in settings
+    read("rotary_start", lambda: head_dim - width if trails and width else 0)
+    start = require_integer("rotary_start", arguments["rotary_start"], 0)
+    pairs = (width or head_dim - start) // 2
+    read("axes", lambda: _axes(settings, family, pairs))
+    if family.backwards and "frequencies" not in arguments:
+        arguments["frequencies"] = (-geometric(_take_base(arguments), pairs)).tolist()
+    return arguments
+
+
+def _at_most(name: str, value: object, most: int) -> int:
+    size = require_integer(name, value, 2)
+    if size > most:
+        raise ValueError(f"{name} must be at most {most}, got {size}")
+    return size
+
+
+def _pairing(settings: Settings, family: Family) -> str:
+    if "rope_interleave" in settings:
+        return "adjacent" if flag(settings, "rope_interleave") else "half"
+    return family.pairing
+
+
+def _head_dim(settings: Settings, family: Family) -> int:
+    # Multi-head latent attention. Its `head_dim`, if it has one, is often the window's.
+    if "qk_rope_head_dim" in settings and ("qk_nope_head_dim" in settings or not family.trailing):
+        return integer(settings, "qk_nope_head_dim", 0) + integer(settings, "qk_rope_head_dim")
+    if "head_dim" in settings:
+        return integer(settings, "head_dim")
+    # Where a vision tower has both, `hidden_size` is that of its output.
+    width = "embed_dim" if family.grid and "embed_dim" in settings else "hidden_size"
+    return integer(settings, width) // integer(settings, "num_attention_heads")
+
+
+def _base(settings: Settings, family: Family) -> float:
+    if is_null(settings.get(BASE)):
+        raise ValueError(
+            f"config must have the key {BASE!r}, which is missing or null. "
+            "Pass base=, unless that is because the model does not rotate."
+        )
+    ratio = positive(settings, "rope_ratio") if "rope_ratio" in family.defaults else 1
+    return positive(settings, BASE) * ratio
+
+
+def _scaling(rope: Settings, config: Settings, family: Family) -> Settings | None:
+    if config.get("yarn"):  # Whether it changes the amplitude depends on the program that runs it.
+        raise ValueError("config has Mistral's own 'yarn' block, which is not read: pass scaling=")
+    scaling = {key: value for key, value in rope.items() if key not in UNSCALED_KEYS}
+    is_plain = not scaling or (family.grid and scaling.get("rope_type") == "axial")
+    scheme = "default" if is_plain else scheme_of(scaling)
+    ratio = positive(config, "compression_ratio") if "compression_ratio" in family.defaults else 1
+    if scheme in ("default", "mrope"):
+        return None if ratio == 1 else {"rope_type": "linear", "factor": ratio}
+    if ratio != 1:
+        raise ValueError(
+            f"config['compression_ratio'] must be 1 with {scheme} scaling, got {ratio}"
+        )
+
+    # Phi-3 keeps the original length at the top level too.
+    scaling |= {key: config[key] for key in (MAX_LENGTH, ORIGINAL_LENGTH) if key in config}
+    if scheme == "yarn" and MAX_LENGTH in config:
+        scaling.setdefault(ORIGINAL_LENGTH, config[MAX_LENGTH])
+    if scheme == "proportional":
+        scaling[SHARE] = (config | rope).get(SHARE)
+    return scaling
+
+
+def _rotary_dim(settings: Settings, head_dim: int) -> int | None:
+    for key in ("qk_rope_head_dim", "rotary_dim"):
+        if key in settings:
+            return integer(settings, key)
+    if SHARE not in settings:
+        return None
+    share = positive(settings, SHARE)
+    if share > 1:
+        raise ValueError(f"config[{SHARE!r}] must be at most 1, got {share}")
+    # Under proportional scaling the whole head is the window, and its slow pairs stand still.
+    return None if settings.get("rope_type") == "proportional" else int(head_dim * share)
+
+
+def _axes(settings: Settings, family: Family, pairs: int) -> list[int] | None:
+    if family.axes is not None:
+        return family.axes(settings, pairs)
+    if "mrope_section" not in settings:
+        return None
+    take_turns = flag(settings, "mrope_interleaved") or flag(settings, "interleaved")
+    return (Interleaved() if take_turns else InBlocks())(settings, pairs)
+
+
+def _on_a_grid(grid: Callable[[int, float], Grid], arguments: Settings) -> Settings:
+    base = 1.0 if "frequencies" in arguments else _take_base(arguments)  # Then only axes count.
+    frequencies, axes = grid(arguments["head_dim"], base)
+    return {
+        "frequencies": frequencies.tolist(),
+        "axes": axes,
+        "rotary_dim": 2 * len(axes),
+    } | arguments
+
+
+def _take_base(arguments: Settings) -> float:
+    """For a layer that gets its frequencies, and so neither a base nor a scaling."""
+    if scaling := arguments.pop("scaling"):
+        raise ValueError(f"this type of model takes no scaling, got {scaling}")
+    return require_positive("base", arguments.pop("base"))
