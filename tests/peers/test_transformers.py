@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 from fused_rope_paddle import RotaryEmbedding
-from fused_rope_paddle._models.families import FAMILIES
 from tests.models.configs import CONFIGS
+from tests.peers.scores import REASON
 from tests.support.helpers import sample, tensor, values
 
-REASON = "run `make test-peers` for the tests against other libraries"
 torch = pytest.importorskip("torch", reason=REASON)
 transformers = pytest.importorskip("transformers", reason=REASON)
 
@@ -28,34 +27,28 @@ def reference(config):
     return getattr(code, name)(text), code
 
 
-def rotated(config, x, ids, layer_type):
+def rotated(config, x, ids):
     """x is the rotary window, [batch, heads, seq, width]."""
     module, code = reference(config)
     x, ids = torch.tensor(x, dtype=torch.float32), torch.tensor(ids)
-    angles = module(x, ids, *filter(None, [layer_type]))
+    angles = module(x, ids)
     if hasattr(code, "apply_rotary_pos_emb_interleave"):  # It also moves the pairs apart.
         out = code.apply_rotary_pos_emb_interleave(x, x, *angles)[0]
         return torch.stack(out.chunk(2, -1), -1).flatten(-2)
-    if config.model_type == "llama4":
-        return code.apply_rotary_emb(*[x.transpose(1, 2)] * 2, angles)[0].transpose(1, 2)
-    if config.model_type == "deepseek_v2":
-        return code.apply_rotary_emb(x, x, angles)[0]
-    if config.model_type == "gemma3n":
-        return code.apply_rotary_pos_emb(x, *angles)
     if hasattr(code, "apply_multimodal_rotary_pos_emb") and angles[0].ndim == 4:
         sections = config.get_text_config().rope_parameters["mrope_section"]
         return code.apply_multimodal_rotary_pos_emb(x, x, *angles, sections)[0]
     return code.apply_rotary_pos_emb(x, x, *angles)[0]
 
 
-def check(rng, source, config, highest, layer_type=None):
-    rope = RotaryEmbedding.from_config(source, layout="bhsd", layer_type=layer_type)
+def check(rng, source, config, highest):
+    rope = RotaryEmbedding.from_config(source, layout="bhsd")
     ids = rng.integers(0, highest, (3, 2, 6) if rope.axes else (2, 6))
     ids[..., 0] = highest
     x = sample(rng, (2, 3, 6, rope.head_dim))
     window = np.s_[..., rope.rotary_start : rope.rotary_start + rope.rotary_dim]
     expected = x.copy()
-    expected[window] = rotated(config, x[window], ids, layer_type).numpy()
+    expected[window] = rotated(config, x[window], ids).numpy()
     out, _ = rope(tensor(x), positions=tensor(ids, "int64"))
     # transformers rounds its angles to float32.
     np.testing.assert_allclose(values(out), expected, atol=1e-5 + 1e-6 * highest)
@@ -90,32 +83,3 @@ def test_no_scaling_type_is_missing():
     from fused_rope_paddle._models.scaling import _SCHEMES
 
     assert ROPE_INIT_FUNCTIONS.keys() <= _SCHEMES.keys()
-
-
-@pytest.mark.parametrize("model_type", sorted(FAMILIES))
-def test_every_model_type_has_its_pairing(rng, model_type):
-    if model_type not in transformers.CONFIG_MAPPING:
-        pytest.skip("this transformers has no model of that name")
-    if model_type in ("gptj", "codegen"):
-        return check_gptj(rng, model_type)
-    # Some default configs are not those of a model that could run.
-    text = {"hidden_size": 4096, "num_attention_heads": 32}
-    if FAMILIES[model_type].axes:
-        sections = [22, 22, 20] if "ernie" in model_type else [24, 20, 20]
-        rope = {"rope_theta": 1e4, "partial_rotary_factor": 1.0, "mrope_section": sections}
-        text |= {"head_dim": 128, "rope_parameters": rope | {"rope_type": "default"}}
-    nested = "text_config" in transformers.CONFIG_MAPPING[model_type].sub_configs
-    config = config_of({"model_type": model_type} | ({"text_config": text} if nested else text))
-    local = FAMILIES[model_type].has_local_layers
-    for layer_type in ("full_attention", "sliding_attention") if local else (None,):
-        check(rng, config, config, 100, layer_type)
-
-
-def check_gptj(rng, model_type):
-    code = importlib.import_module(f"transformers.models.{model_type}.modeling_{model_type}")
-    rope = RotaryEmbedding.from_config(transformers.AutoConfig.for_model(model_type))
-    x = sample(rng, (1, 6, 2, 256))
-    sin, cos = code.create_sinusoidal_positions(6, 64)[None].chunk(2, -1)
-    expected = x.copy()
-    expected[..., :64] = code.apply_rotary_pos_emb(torch.tensor(x[..., :64]), sin, cos).numpy()
-    np.testing.assert_allclose(values(rope(tensor(x))[0]), expected, atol=1e-5)
