@@ -77,7 +77,12 @@ _IN_TRANSFORMERS = {
         1e4,
         8192,
         64,
-        {HEAD: 128, WINDOW: 4096, "prefix_dense_sliding_window_pattern": 1},
+        {
+            HEAD: 128,
+            WINDOW: 4096,
+            "prefix_dense_sliding_window_pattern": 1,
+            "first_k_dense_replace": 0,
+        },
         pairing=ADJACENT,
         rotating="sliding",
     ),

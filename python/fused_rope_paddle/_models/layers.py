@@ -66,7 +66,8 @@ class Layers:
         places = self._places()
         if layer_index is not None:
             index = require_integer("layer_index", layer_index, 0)
-            count = self._count() or self._config.get("num_hidden_layers", _MAX_LAYERS)
+            unbounded = {"num_hidden_layers": _MAX_LAYERS}
+            count = self._count() or integer(unbounded | self._config, "num_hidden_layers")
             if index >= count:
                 raise ValueError(f"layer_index must be below {count}, got {index}")
             places = [(kind, index) for kind, at in places if at in (index, None)]
@@ -127,11 +128,12 @@ class Layers:
 
     def _in_dense_prefix(self, index: int | None) -> bool:
         """Cohere's mixtures of experts begin with dense layers, which rotate without a window."""
-        if index is None or self._config.get("prefix_dense_sliding_window_pattern") != 1:
+        key = "prefix_dense_sliding_window_pattern"
+        if index is None or key not in self._family.defaults or self._config[key] != 1:
             return False
         if "mlp_layer_types" in self._config:
             return bool(_entry(self._config, "mlp_layer_types", index) == "dense")
-        return bool(index < self._config.get("first_k_dense_replace", 0))
+        return index < integer(self._config, "first_k_dense_replace", 0)
 
     def _rope_at(self, index: int, rope: Settings) -> Settings | None:
         config = self._config

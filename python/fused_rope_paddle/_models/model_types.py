@@ -13,13 +13,14 @@ from .towers import TOWERS
 ROPE_SWITCHES = ("use_rope", "use_mem_rope", "use_rotary_embedding", "use_rotary_emb", "rotary")
 ALIBI_SWITCHES = ("alibi", "use_alibi")
 EMBEDDING_TYPES = ("position_embedding_type", "position_embeddings_type")
+_NOT_IN_A_TOWER = ("vision_config", "vocab_size", "max_position_embeddings")
 _NOT_ROPE = re.compile("absolute|alibi|learned|nope|none|relative|sin", re.IGNORECASE)
 
 
 def family_of(config: Settings) -> Family:
     name = str(config.get("model_type"))
     # Released checkpoints give the tower the type of the whole model.
-    is_tower = "patch_size" in config and not {"vision_config", "vocab_size"} & config.keys()
+    is_tower = "patch_size" in config and config.keys().isdisjoint(_NOT_IN_A_TOWER)
     for tower in (name, f"{name}_vision") if is_tower else (name,):
         if tower in TOWERS:
             return TOWERS[tower]
