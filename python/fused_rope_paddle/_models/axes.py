@@ -50,9 +50,7 @@ class SpaceThenTime:
         if "mrope_section" in settings:
             time = _sections(settings, pairs, None)[2]
         else:
-            time = integer(settings, "freq_allocation")
-        if time > pairs:
-            raise ValueError(f"config['freq_allocation'] must be at most {pairs}, got {time}")
+            time = integer(settings, "freq_allocation", most=pairs)
         return [1 + i % 2 for i in range(pairs - time)] + [0] * time
 
 

@@ -51,10 +51,10 @@ def required(settings: Settings, key: str) -> Any:
     return settings[key]
 
 
-def integer(settings: Settings, key: str, least: int = 1) -> int:
+def integer(settings: Settings, key: str, least: int = 1, most: int = 2**31 - 1) -> int:
     value = required(settings, key)
     whole = isinstance(value, float) and value.is_integer()
-    return require_integer(f"config[{key!r}]", int(value) if whole else value, least)
+    return require_integer(f"config[{key!r}]", int(value) if whole else value, least, most)
 
 
 def positive(settings: Settings, key: str) -> float:

@@ -155,10 +155,7 @@ def _entry(config: Settings, key: str, index: int) -> Any:
 
 
 def _layer_count(config: Settings, key: str) -> int:
-    count = integer(config, key)
-    if count > _MAX_LAYERS:
-        raise ValueError(f"config[{key!r}] must be at most {_MAX_LAYERS}, got {count}")
-    return count
+    return integer(config, key, most=_MAX_LAYERS)
 
 
 def _usual_name(kind: object) -> str:

@@ -33,13 +33,13 @@ def layer_arguments(
         read("base", lambda: _base(settings, family))
         read("scaling", lambda: _scaling(rope, config, family))
     read("head_dim", lambda: _head_dim(settings, family))
-    head_dim = _at_most("head_dim", arguments["head_dim"], MAX_HEAD_DIM)
+    head_dim = require_integer("head_dim", arguments["head_dim"], 2, MAX_HEAD_DIM)
     if family.grid is not None:
         return _on_a_grid(family.grid, arguments)
 
     read("rotary_dim", lambda: _rotary_dim(settings, head_dim))
     width = arguments["rotary_dim"]
-    width = None if width is None else _at_most("rotary_dim", width, head_dim)
+    width = None if width is None else require_integer("rotary_dim", width, 2, head_dim)
     trails = family.trailing or "qk_rope_head_dim" in settings
     read("rotary_start", lambda: head_dim - width if trails and width else 0)
     start = require_integer("rotary_start", arguments["rotary_start"], 0)
@@ -48,13 +48,6 @@ def layer_arguments(
     if family.backwards and "frequencies" not in arguments:
         arguments["frequencies"] = (-geometric(_take_base(arguments), pairs)).tolist()
     return arguments
-
-
-def _at_most(name: str, value: object, most: int) -> int:
-    size = require_integer(name, value, 2)
-    if size > most:
-        raise ValueError(f"{name} must be at most {most}, got {size}")
-    return size
 
 
 def _pairing(settings: Settings, family: Family) -> str:
