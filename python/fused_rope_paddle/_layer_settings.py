@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from ._arguments import is_tensor, require_choice, require_finite, require_integer, require_positive
+from ._models.rotation import MAX_HEAD_DIM
 from ._models.scaling import Spectrum, make_spectrum, scheme_of
 from ._ops.rotation import LAYOUTS, PAIRINGS
 
 DEFAULT_BASE = 10000.0
-MAX_HEAD_DIM = 2**22
 _MAX_AXES = 64
 
 

@@ -12,8 +12,9 @@ from paddle import Tensor
 from . import _pickles
 from ._arguments import require_integer, require_positive
 from ._compat.to_static import eager_only, untranslated
-from ._layer_settings import DEFAULT_BASE, MAX_HEAD_DIM, Settings, checked_settings
+from ._layer_settings import DEFAULT_BASE, Settings, checked_settings
 from ._models.config import arguments_from_config
+from ._models.rotation import MAX_HEAD_DIM
 from ._models.scaling import Floats, geometric
 from ._ops.layer import LayerOps, Positions
 from ._ops.norm import out_dtype_attribute
@@ -126,7 +127,9 @@ class RotaryEmbedding(paddle.nn.Layer):
             config: Its config.json as a dict, the path of that file or its folder, or a config
                 object with `to_dict` or attributes.
             overrides: Arguments of the layer, which take the place of the config's. Also
-                `layer_type`, for a model whose kinds of layer rotate differently.
+                `layer_type` or `layer_index`, for a model whose layers rotate differently.
+
+        A key that may bear on the rotation is applied, refused, or named in a UserWarning.
         """
         return cls(**arguments_from_config(config, overrides))
 

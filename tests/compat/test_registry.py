@@ -3,10 +3,9 @@
 from tests.support.helpers import run_python
 
 PROBE = """
-import paddle
+import numpy as np, numpy.random, paddle
 from fused_rope_paddle._compat.registry import SCHEMAS
 from tests.support.catalogue import CATALOGUE
-import numpy as np
 
 paddle.set_device("cpu")
 for entry in CATALOGUE.values():

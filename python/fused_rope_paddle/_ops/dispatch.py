@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from paddle import Tensor, in_dynamic_mode, is_grad_enabled
+from paddle.framework import in_dynamic_or_pir_mode
 
 from .._arguments import dtype_name, require_tensor
 from .._compat import distributed, to_static
@@ -75,7 +76,7 @@ class Op:
                 require_tensor(name, x)
         # Now, because Paddle reshards before the kernel checks, and a program may run much later.
         op.check([None if x is None else (list(x.shape), dtype_name(x.dtype)) for x in inputs])
-        if is_grad_enabled():
+        if is_grad_enabled() or not in_dynamic_or_pir_mode():  # Paddle 2.6's graph has no switch.
             self._warn_of_lost_gradients(inputs)
 
         is_distributed = distributed.any_distributed(inputs)
