@@ -25,9 +25,9 @@ SOURCES = {
 }
 
 
-def ask(direction, layout, operands, source, angle_placement="--"):
+def ask(direction, layout, operands, source, angle_placement="--", prefix="fused_rope_"):
     """The placements that the rule gives to the operands, and to each angle input by name."""
-    op = "fused_rope_" + "qkv"[: len(operands)]
+    op = prefix + "qkv"[: len(operands)]
     rule = paddle.base.core.get_phi_spmd_rule(op + "_grad" * (direction == "backward"))
     angle_dims = [source.get(name, ABSENT) for name in ANGLE_INPUTS]
     angles = [spec(dims, only(angle_placement, dims)) for dims in angle_dims]
@@ -62,6 +62,21 @@ def test_everything_follows_q_on_batch_and_sequence(direction, layout, source):
             operands, angles = ask(direction, layout, [q, k, v], SOURCES[source])
             assert operands == [only(q, "bsh"), following(tokens, k), following(tokens, v)]
             assert angles == {x: only(tokens, SOURCES[source].get(x, "")) for x in ANGLE_INPUTS}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward", "reverse"])
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "bhsd"])
+@pytest.mark.parametrize("source", ["base and ids", "shared ids", "several axes"])
+def test_so_it_does_in_the_layers_ops(direction, layout, source):
+    given = SOURCES[source]
+    for q, k in zip(PLACEMENTS, reversed(PLACEMENTS), strict=True):
+        tokens = only(q, "bs")
+        for count in (1, 2):
+            operands, angles = ask(
+                direction, layout, [q, k][:count], given, "--", "fused_rope_layer_"
+            )
+            assert operands == [only(q, "bsh"), following(tokens, k)][:count]
+            assert angles == {x: only(tokens, given.get(x, "")) for x in ANGLE_INPUTS}
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward", "reverse"])
