@@ -7,12 +7,14 @@ import pytest
 
 from fused_rope_paddle import RotaryEmbedding, SelfMultiheadAttention, apex, packed_positions
 from fused_rope_paddle import fused_rotary_position_embedding as rope
+from tests.distributed import position_cases
+from tests.distributed.apply_cases import BOTH, check_apply, check_apply_without_traffic
 from tests.distributed.cases import assert_shard, check, check_without_traffic, shard
 from tests.distributed.norm_cases import check_norm_ops
 from tests.distributed.softmax_cases import check_softmax, check_softmax_without_traffic
 from tests.support.catalogue import CATALOGUE, each_op
 from tests.support.helpers import sample, tensor, values
-from tests.support.oracle import Rotation
+from tests.support.oracle import Rotation, frequencies
 
 LINE = dist.ProcessMesh(np.arange(8))
 GRID = dist.ProcessMesh(np.arange(8).reshape(2, 4))
@@ -31,6 +33,48 @@ def test_nothing_is_sent(mesh):
     assert check_without_traffic(mesh) > 100
     check_norm_ops(mesh, has_peers=False)
     check_softmax_without_traffic(mesh, has_peers=False)
+
+
+def test_nor_for_tables_that_broadcast():
+    # A mesh for each of the ranks that run this. On the line, the last has the odd shards.
+    check_apply_without_traffic(LINE if dist.get_rank() == 7 else GRID, has_peers=False)
+
+
+def test_control_learned_tables_gather_heads_that_k_cannot_share():
+    options = {"has_peers": False, "learned": BOTH, "heads": (8, 1), "expected": ["-", "-"]}
+    with pytest.raises(RuntimeError, match="PADDLE_TRAINER_ENDPOINTS"):
+        check_apply(LINE, ["h", "-"], **options)
+
+
+def test_nor_for_sharded_ids():
+    position_cases.check_sharded_ids_without_traffic(GRID)
+
+
+@pytest.mark.parametrize("tokens", [16, 15])
+def test_nor_for_the_sharded_ids_of_a_packed_image(rng, tokens):
+    x, ids = sample(rng, (tokens, 2, 8)), sample(rng, (2, tokens))
+    angles = np.concatenate([np.outer(axis, frequencies(1e4, 4)) for axis in ids], axis=-1)
+    rope, where = RotaryEmbedding.axial([4, 4], layout="thd"), [dist.Shard(0)]
+    out, _ = rope(shard(x, LINE, where), None, shard(ids, LINE, BY_SEQUENCE))
+    assert_shard(out, Rotation.by_angles(angles, "half").forward(x), LINE, where)
+
+
+@pytest.mark.parametrize("distributed", [False, True])
+def test_nor_for_an_offset_that_is_a_float_tensor(rng, distributed):
+    x = sample(rng, (2, 15, 2, 8))
+    start = shard(2.5, LINE, [dist.Replicate()]) if distributed else tensor(2.5)
+    out, _ = RotaryEmbedding(8)(shard(x, LINE, BY_SEQUENCE), None, start)
+    assert start.is_dist() == distributed
+    assert_shard(
+        out, Rotation.by_base(np.arange(15) + 2.5, 8, "half").forward(x), LINE, BY_SEQUENCE
+    )
+
+
+@pytest.mark.parametrize("check", [position_cases.check_layer, position_cases.check_split_qkv])
+@pytest.mark.parametrize("kind", position_cases.SCALINGS)
+def test_control_without_seq_len_the_highest_id_is_sent(kind, check):
+    with pytest.raises(RuntimeError, match="PADDLE_TRAINER_ENDPOINTS"):
+        check(LINE, "s", kind, seq_len=None)
 
 
 @pytest.mark.parametrize("dim", [0, 1])

@@ -1,12 +1,22 @@
 """Runs on every rank of a launch."""
 
+import itertools
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
 
 from fused_rope_paddle import fused_rotary_position_embedding as rope
+from tests.distributed.apply_cases import (
+    BOTH,
+    check_apply,
+    check_apply_without_traffic,
+    check_learned_frequencies,
+)
 from tests.distributed.cases import SOURCES, check, check_without_traffic, shard
+from tests.distributed.context_parallel import check_training
 from tests.distributed.norm_cases import check_norm_ops
+from tests.distributed.position_cases import SCALINGS, check_layer, check_plain_local_tensors
 from tests.distributed.softmax_cases import check_softmax, check_softmax_without_traffic
 from tests.support.helpers import assert_close, sample, tensor, values
 from tests.support.oracle import Rotation
@@ -54,6 +64,16 @@ def partial_input(mesh):
     assert_close(whole(out), Rotation.by_base(np.arange(8), 8, "adjacent").forward(parts.sum(0)))
 
 
+def tables_that_learn(mesh):
+    rest = "-" * (mesh.ndim - 1)
+    for dim in "sh":
+        check_learned_frequencies(mesh, dim + rest)
+    # Where k's heads cannot be cut as q's are, all heads are gathered, or k's would count twice.
+    for k, heads in (("-", (8, 1)), ("h", (8, 7))):
+        given, gathered = ["h" + rest, k + rest], ["-" + rest] * 2
+        check_apply(mesh, given, has_peers=True, expected=gathered, learned=BOTH, heads=heads)
+
+
 def main():
     dist.init_parallel_env()
     ranks = dist.get_world_size()
@@ -67,7 +87,12 @@ def main():
     for source in SOURCES:
         check(line, ["d", "d"], source, expected=["-", "-"])
         check(line, ["-", "s"], source, expected=["-", "-"])
+    for kind in SCALINGS:
+        check_plain_local_tensors(kind)
+        check_layer(line, "s", kind, seq_len=None)
     if ranks == 2:
+        check_apply_without_traffic(line, has_peers=True)
+        tables_that_learn(line)
         check(line, ["h", "h", "h"], heads=(4, 1, 3))
     else:
         grid = dist.ProcessMesh(np.arange(ranks).reshape(2, -1))
@@ -76,6 +101,10 @@ def main():
         check_softmax_without_traffic(grid, has_peers=True)
         check(grid, ["sd", "sh"], expected=["s-", "sh"])
         check(grid, ["sh", "s-", "sh"], heads=(4, 1, 3), shape=(3, 7))
+        for where, form in itertools.product(["sh", "bh", "hh"], ["shared", "per head"]):
+            check_apply(grid, [where] * 2, form, has_peers=True, learned=BOTH)
+        tables_that_learn(grid)
+    check_training()
     dist.barrier()
     print(f"{ranks} ranks passed")
 

@@ -1,5 +1,7 @@
 """Each of these needs processes of its own, because Paddle fixes a process's rank once."""
 
+import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -11,12 +13,33 @@ from fused_rope_paddle._build_info import HAS_SHARDING_RULES
 from tests.support.helpers import needs_rules, run_python, tensor
 
 
+def run_without_peers(script, rank, **environment):
+    path = Path(__file__).with_name(f"{script}.py")
+    environment |= {"PADDLE_TRAINER_ID": str(rank), "PADDLE_TRAINERS_NUM": "8"}
+    assert " passed" in run_python("-m", "pytest", "-q", "--tb=short", path, **environment)
+
+
 @needs_rules
 @pytest.mark.parametrize(("script", "rank"), [("alone", 5), ("alone", 7), ("partitioned", 7)])
 def test_as_one_rank_without_peers(script, rank):
-    path = Path(__file__).with_name(f"{script}.py")
-    environment = {"PADDLE_TRAINER_ID": str(rank), "PADDLE_TRAINERS_NUM": "8"}
-    assert " passed" in run_python("-m", "pytest", "-q", "--tb=short", path, **environment)
+    run_without_peers(script, rank)
+
+
+def with_a_default_place(folder):
+    """The environment in which Paddle's CPU build can run a rank that is outside an op's mesh."""
+    if paddle.is_compiled_with_cuda():
+        return {}
+    source, library = Path(__file__).with_name("default_place.cc"), folder / "default_place.so"
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC"]
+    subprocess.run(
+        [*command, "-I", paddle.sysconfig.get_include(), source, "-o", library], check=True
+    )
+    return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
+
+
+@needs_rules
+def test_on_a_pipeline_mesh(tmp_path):
+    run_without_peers("pipeline", 7, **with_a_default_place(tmp_path))
 
 
 @needs_rules
