@@ -35,6 +35,7 @@ add_library(kernels STATIC
   custom_ops/kernels/cpu/rotate.cc
   custom_ops/kernels/cpu/runtime.cc
   custom_ops/kernels/cpu/softmax.cc
+  custom_ops/kernels/cpu/sum_heads.cc
   custom_ops/kernels/cpu/table_gradients.cc)
 target_link_libraries(kernels PUBLIC Threads::Threads)
 # Without contraction every CPU gives the same bits. The other two let loops with rint vectorise.
@@ -66,6 +67,7 @@ if(CMAKE_CUDA_COMPILER_LOADED)
     custom_ops/kernels/cuda/rotate.cu
     custom_ops/kernels/cuda/softmax.cu
     custom_ops/kernels/cuda/softmax_backward.cu
+    custom_ops/kernels/cuda/sum_heads.cu
     custom_ops/kernels/cuda/table_gradients.cu)
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
   set_source_files_properties(custom_ops/device.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)

@@ -20,13 +20,35 @@ from typing import TypeVar
 import paddle
 
 import fused_rope_paddle
-from benchmarks import apply, chart, cpu, gpu, host, memory, norm, rope, softmax, targets, torch_gpu
+from benchmarks import (
+    append,
+    apply,
+    chart,
+    cpu,
+    gpu,
+    host,
+    memory,
+    norm,
+    rope,
+    softmax,
+    step,
+    targets,
+    torch_gpu,
+)
 from benchmarks.nvcc import BUILD, ROOT
 from benchmarks.results import HEADER, Job, Row
 from benchmarks.rope_cases import Case, cases
 from benchmarks.rope_peers import Peer, find_peers
 
-GPU_GROUPS = [*dict.fromkeys(case.group for case in cases()), "apply", "norm", "softmax", "memory"]
+GPU_GROUPS = [
+    *dict.fromkeys(case.group for case in cases()),
+    "apply",
+    "step",
+    "append",
+    "norm",
+    "softmax",
+    "memory",
+]
 GROUPS = [*GPU_GROUPS, "cpu", "host"]
 _Line = TypeVar("_Line", memory.Usage, host.Call, targets.Verdict)
 
@@ -112,8 +134,8 @@ def main() -> None:
     calls = show(host.HEADER, host.measure_all()) if "host" in groups else []
     with_torch = with_peers and torch_gpu.is_available()
     jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
-    jobs += [job for group in (apply, norm, softmax) for job in group.jobs(with_torch)]
-    jobs += [*cpu.jobs(not options.no_peers)]
+    jobs += [job for group in (apply, step, norm, softmax) for job in group.jobs(with_torch)]
+    jobs += [*append.jobs(with_peers), *cpu.jobs(not options.no_peers)]
     jobs.sort(key=lambda job: job[0] == "sizes")  # The card is slow just after freeing so much.
     rows = measure_rows([job for job in jobs if job[0] in groups])
     verdicts = show(targets.HEADER, targets.judge(rows, calls))

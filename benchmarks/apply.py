@@ -156,14 +156,7 @@ def _chain(case: Case, *inputs: Any) -> list[Any]:
         )
     outputs, end = [], case.start + cos.shape[-1]
     for whole in operands:
-        x = whole[..., case.start : end]
-        if case.pairing == "adjacent_to_half":
-            x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
-        if is_adjacent:
-            turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
-        else:
-            turned = torch.cat([-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]], -1)
-        x = (x * cos + turned * sin).to(whole.dtype)
+        x = torch_gpu.rotated(whole[..., case.start : end], cos, sin, case.pairing).to(whole.dtype)
         is_whole = x.shape == whole.shape
         outputs.append(
             x if is_whole else torch.cat([whole[..., : case.start], x, whole[..., end:]], -1)
@@ -172,8 +165,6 @@ def _chain(case: Case, *inputs: Any) -> list[Any]:
 
 
 def _add_torch(row: Row, case: Case, name: str, chain: Callable[..., Any], traffic: int) -> None:
-    import torch
-
     count = len(case.heads)
     inputs, gradients = case.inputs(torch_gpu.random), case.inputs(torch_gpu.random)[:count]
     expected = [case.oracle(inputs).forward(case.last_token(x)) for x in inputs[:count]]
@@ -181,9 +172,6 @@ def _add_torch(row: Row, case: Case, name: str, chain: Callable[..., Any], traff
     row.peers[name] = torch_gpu.time_steps(lambda _: chain(*inputs), traffic)
 
     leaves = [x.requires_grad_() for x in inputs[: count + 2 * case.learned]]
-    outputs = chain(*inputs)
-    row.peers[f"{name} backward"] = gpu.time_queued(
-        lambda _: torch.autograd.grad(outputs, leaves, gradients, retain_graph=True),
-        traffic,
-        torch.cuda.current_stream().cuda_stream,
+    row.peers[f"{name} backward"] = torch_gpu.time_backward(
+        chain(*inputs), leaves, gradients, traffic
     )

@@ -34,11 +34,8 @@ def find_peers(paddle_include: Path | None) -> tuple[list[Peer], dict[str, str]]
     else:
         missing["Paddle"] = f"{include} lacks the kernel of Paddle 3.3; see --paddle-include"
 
-    spec = importlib.util.find_spec("flashinfer")
-    if spec and spec.submodule_search_locations:
-        data = Path(next(iter(spec.submodule_search_locations))) / "data"
-        folders = ["include", "cccl/libcudacxx/include", "cccl/cub", "cccl/thrust"]
-        libraries = for_each_dtype("flashinfer_rope", [data / folder for folder in folders])
+    if flashinfer_includes():
+        libraries = for_each_dtype("flashinfer_rope", flashinfer_includes())
         peers.append(functools.partial(_flashinfer, libraries))
     else:
         missing["FlashInfer"] = "pip install --no-deps flashinfer-python"
@@ -54,6 +51,14 @@ def find_peers(paddle_include: Path | None) -> tuple[list[Peer], dict[str, str]]
     return peers, missing
 
 
+def flashinfer_includes() -> list[Path]:
+    """None if it is not installed."""
+    spec = importlib.util.find_spec("flashinfer")
+    folders = ["include", "cccl/libcudacxx/include", "cccl/cub", "cccl/thrust"]
+    roots = (spec and spec.submodule_search_locations) or []
+    return [Path(root, "data", folder) for root in roots for folder in folders]
+
+
 def _build_paddle(include: Path) -> dict[str, Library]:
     # The kernel uses nothing from the one header that it includes, which needs all of Paddle.
     stub = BUILD / "stubs/paddle/phi/kernels/funcs/aligned_vector.h"
@@ -62,7 +67,7 @@ def _build_paddle(include: Path) -> dict[str, Library]:
     return for_each_dtype("paddle_rope", [BUILD / "stubs", include])
 
 
-def _address(x: Tensor | None) -> int:
+def address_of(x: Tensor | None) -> int:
     return 0 if x is None else int(x.data_ptr())
 
 
@@ -76,7 +81,7 @@ def _paddle(libraries: dict[str, Library], problem: Problem) -> Timings:
         outputs = []
         for x in problem.operands[i % problem.sets]:
             outputs.append(paddle.empty(x.shape, x.dtype))
-            addresses = map(_address, (x, outputs[-1], *problem.tables[i % problem.sets]))
+            addresses = map(address_of, (x, outputs[-1], *problem.tables[i % problem.sets]))
             library.call("rotate", *addresses, *x.shape, adjacent, backward, gpu.stream())
         return outputs
 
@@ -103,7 +108,7 @@ def _flashinfer(libraries: dict[str, Library], problem: Problem) -> Timings:
         outputs = inputs if case.in_place else [paddle.empty(x.shape, x.dtype) for x in inputs]
         tensors = (*inputs, *outputs, caches[i % problem.sets] if cached else None, ids)
         sizes = (batch * seq, q_heads, k_heads, head_dim, case.pairing == "adjacent")
-        library.call("rotate", *map(_address, tensors), *sizes, gpu.stream())
+        library.call("rotate", *map(address_of, tensors), *sizes, gpu.stream())
         return outputs
 
     timings = {}
@@ -133,16 +138,10 @@ def _in_torch(problem: Problem, name: str, rotate: Callable[..., Sequence[Any]])
 
 
 def _compiled(problem: Problem) -> Timings:
-    import torch
-
-    def turn(x: Any) -> Any:
-        if problem.case.pairing == "adjacent":
-            return torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
-        first, second = x.chunk(2, -1)
-        return torch.cat([-second, first], -1)
-
     def rotate(q: Any, k: Any, cos: Any, sin: Any) -> list[Any]:
-        return [x * cos[:, None] + turn(x) * sin[:, None] for x in (q, k)]
+        return [
+            torch_gpu.rotated(x, cos[:, None], sin[:, None], problem.case.pairing) for x in (q, k)
+        ]
 
     if problem.case.source != "tables":
         return {}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks import cpu, softmax
+from benchmarks import append, cpu, softmax
 from benchmarks.host import FOREIGN, ROTATIONS, Call
 from benchmarks.results import Row
 from benchmarks.rope_cases import DECODE, TRAINING
@@ -54,6 +54,7 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
     training = [row for row in beside_paddle if row.shape in map(str, TRAINING)]
     wide = [row for row in training if "float32" in row.variant]
     narrow = [row for row in training if row not in wide]
+    prefill = [row for row in of("append") if int(row.shape.split(",")[0]) in append.PREFILL]
     sizes = [row.forward.microseconds / _tokens(row) for row in of("sizes")]
     floors: list[tuple[str, float, Sequence[Row], Callable[[Row], float]]] = [
         ("Training shapes, of the copy", 0.96, usual, of_copy),
@@ -69,6 +70,15 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
             lambda row: min(sizes) / (row.forward.microseconds / _tokens(row)),
         ),
         ("Tables as models have them, of the copy", 0.95, of("apply"), of_copy),
+        ("The step before attention, forward", 0.92, of("step"), lambda row: row.forward_of_copy),
+        ("The step before attention, backward", 0.85, of("step"), of_copy),
+        ("append_kv in prefill, of the copy", 0.9, prefill, of_copy),
+        (
+            "append_kv, over FlashInfer's separate kernels",
+            2,
+            [row for row in of("append") if row not in prefill and append.SEPARATE in row.peers],
+            lambda row: _speedup(row, append.SEPARATE),
+        ),
         ("Norm forward, of the copy", 0.9, of("norm"), lambda row: row.forward_of_copy),
         ("Norm backward, of the copy", 0.8, of("norm"), of_copy),
         ("Softmax, of the copy", 0.75, of("softmax", shapes=softmax.USUAL), of_copy),

@@ -45,3 +45,28 @@ def time_steps(step: gpu.Step, traffic: int) -> Timing:
     del results, graph
     torch.cuda.empty_cache()
     return timing
+
+
+def time_backward(
+    outputs: Sequence[Any], leaves: Sequence[Any], gradients: Sequence[Any], traffic: int
+) -> Timing:
+    import torch
+
+    return gpu.time_queued(
+        lambda _: torch.autograd.grad(outputs, leaves, gradients, retain_graph=True),
+        traffic,
+        torch.cuda.current_stream().cuda_stream,
+    )
+
+
+def rotated(x: Any, cos: Any, sin: Any, pairing: str) -> Any:
+    """The chain of ops in model code."""
+    import torch
+
+    if pairing == "adjacent_to_half":
+        x = torch.cat([x[..., 0::2], x[..., 1::2]], -1)
+    if pairing == "adjacent":
+        turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
+    else:
+        turned = torch.cat([-x[..., x.shape[-1] // 2 :], x[..., : x.shape[-1] // 2]], -1)
+    return x * cos + turned * sin

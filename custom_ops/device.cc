@@ -78,6 +78,13 @@ void Device::RunBackward(const TableGradientParams& params,
   cpu::TableGradients(params);
 }
 
+void Device::Run(const SumHeadsParams& params) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::SumHeads(params, stream_);
+#endif
+  cpu::SumHeads(params);
+}
+
 void Device::Run(const PackedPositionsParams& params) const {
 #ifdef PADDLE_WITH_CUDA
   if (is_gpu()) return cuda::PackedPositions(params, stream_);

@@ -5,6 +5,7 @@
 #include "custom_ops/kernels/packed_positions.h"
 #include "custom_ops/kernels/rotate.h"
 #include "custom_ops/kernels/softmax.h"
+#include "custom_ops/kernels/sum_heads.h"
 #include "custom_ops/kernels/table_gradients.h"
 #include "paddle/phi/api/include/tensor.h"
 
@@ -31,6 +32,7 @@ class Device {
   // On a GPU these only queue work, on Paddle's current stream.
   void Run(const RotateParams& params) const;
   void RunBackward(const TableGradientParams& params, const Scratch& scratch) const;
+  void Run(const SumHeadsParams& params) const;
   void Run(const PackedPositionsParams& params) const;
   void Run(const NormRotateParams& params) const;
   void RunBackward(const NormRotateParams& params, const Scratch& scratch) const;

@@ -71,6 +71,10 @@ struct Alignment {
   std::vector<Labels> outputs;
   // For a label whose shards must be equal: how many pieces they have to share.
   std::map<int, int64_t> pieces = {};
+  // A variable's gradient is a sum over the shards of the first input, or of the one given here.
+  std::map<size_t, size_t> gradient_sums = {};
+  // Outputs that are sums over the shards of the first input.
+  std::vector<size_t> output_sums = {};
 };
 
 // An op with values for its attributes. It does not change once it is made.
@@ -110,6 +114,11 @@ class Op {
   // These raise ValueError and TypeError. Every input that the schema requires is given.
   virtual void CheckShapes(const Inputs& inputs) const = 0;
   virtual void CheckDTypes(const Inputs& inputs) const = 0;
+
+  // For an op that does not take all of its inputs alike.
+  virtual Access AccessTo(size_t /*input*/) const {
+    return schema_->Has(kReadsViews) ? Access::kView : Access::kContiguous;
+  }
 
   // The rest may rely on those checks. Outputs include the ones for backward.
   virtual Shapes OutputShapes(const Inputs& inputs) const = 0;

@@ -10,10 +10,11 @@ namespace {
 phi::Place MakeInputsReadable(const Op& op, Tensors& inputs, bool in_place) {
   const Schema& schema = op.schema();
   const Names& names = op.names();
-  const Reader reader(inputs.at(0), names[0].c_str(), schema.Has(kReadsViews));
+  const Reader reader(inputs.at(0), names[0].c_str());
   for (size_t i = 0; i < names.size(); ++i) {
     const bool is_overwritten = in_place && i < schema.variables.size();
-    reader.MakeReadable(inputs.at(i), names[i].c_str(), /*may_copy=*/!is_overwritten);
+    reader.MakeReadable(inputs.at(i), names[i].c_str(),
+                        is_overwritten ? Access::kOverwrite : op.AccessTo(i));
   }
   return reader.place();
 }
@@ -83,19 +84,18 @@ Tensors Backward(const Op& op, Tensors saved, Tensors gradients, const Orders& o
   const phi::Place place = MakeInputsReadable(op, saved, false);
   const Shapes shapes = op.OutputShapes(Checked(op, saved));
   const DTypes dtypes = op.OutputDTypes(saved[0].dtype());
-  const Reader reader(saved[0], op.names()[0].c_str(), schema.Has(kReadsViews));
+  const Reader reader(saved[0], op.names()[0].c_str());
   for (size_t i = 0; i < gradients.size(); ++i) {
     Tensor& gradient = gradients[i];
     if (!HoldsData(gradient)) gradient = Zeros(shapes[i].dims, dtypes[i], place);
-    reader.MakeReadable(gradient, "the gradient");
+    reader.MakeReadable(gradient, "the gradient", op.AccessTo(0));
     Require(gradient.dims() == shapes[i].dims && gradient.dtype() == dtypes[i], "the gradient of ",
             schema.outputs[i], " must have its shape, ", shapes[i], ", and dtype, got ",
             Shape{gradient.dims()}, " of ", gradient.dtype());
   }
 
   const Device device(place);
-  bool has_work = false;
-  for (const Tensor& gradient : gradients) has_work |= gradient.numel() > 0;
+  const bool has_work = HasElements(gradients);
   Tensors results;
   for (size_t i = 0; i < schema.variables.size(); ++i) {
     results.push_back(AllocateResult(i, {saved[i].dims()}, saved[i].dtype(), place, orders));

@@ -1,6 +1,7 @@
 // What the ops need of Paddle's tensors.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "custom_ops/kernels/types.h"
@@ -12,11 +13,18 @@ namespace fused_rope {
 using paddle::Tensor;
 using Tensors = std::vector<Tensor>;
 
+// How a kernel takes an input. What it overwrites is a view that must not be copied.
+enum class Access { kView, kContiguous, kOverwrite };
+
 // Null for an optional input that was left out.
 inline const Tensor* IfGiven(const Tensor& tensor) { return tensor.defined() ? &tensor : nullptr; }
 
 // False for the gradient of an unused output, and for an empty one that was given no memory.
 inline bool HoldsData(const Tensor& tensor) { return tensor.defined() && tensor.initialized(); }
+
+inline bool HasElements(const Tensors& tensors) {
+  return std::any_of(tensors.begin(), tensors.end(), [](const Tensor& x) { return x.numel() > 0; });
+}
 
 // The same memory, outside the graph of gradients.
 inline Tensor WithoutHistory(const Tensor& tensor) { return Tensor(tensor.impl()); }
@@ -32,6 +40,12 @@ DType DTypeOf(const Tensor& tensor);
 // Null for an empty tensor.
 inline void* DataOf(const Tensor& tensor) {
   return tensor.numel() == 0 ? nullptr : const_cast<void*>(tensor.data());
+}
+
+// The address so many elements after the first.
+inline void* ElementOf(const Tensor& tensor, int64_t index) {
+  if (tensor.numel() == 0) return nullptr;
+  return static_cast<char*>(DataOf(tensor)) + index * phi::SizeOf(tensor.dtype());
 }
 
 // Zero for a dimension of one element, which makes it broadcast and never spoils alignment.

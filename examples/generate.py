@@ -45,7 +45,7 @@ def generate(
     model: llama.Llama, prompt: list[int], stop: int, limit: int
 ) -> tuple[list[int], Tensor]:
     """The likeliest tokens, one at a time, and the logits that chose each."""
-    caches, unseen, logits = model.new_caches(), prompt, []
+    caches, unseen, logits = model.new_caches(1, len(prompt) + limit), prompt, []
     tokens: list[int] = []
     while len(tokens) < limit and tokens[-1:] != [stop]:
         logits.append(model(paddle.to_tensor([unseen]), caches)[0, -1])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 
 import paddle
@@ -11,8 +12,8 @@ from paddle import Tensor, nn
 
 from fused_rope_paddle import RotaryEmbedding
 
-# From the packed projection and its first position to rotated q and k, and v.
-SplitQkv = Callable[[Tensor, int], tuple[Tensor, Tensor, Tensor]]
+# From the packed projection to rotated q and k, and v.
+SplitQkv = Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,18 +35,18 @@ class Config:
 def fused_split(config: Config) -> SplitQkv:
     rope = RotaryEmbedding(config.head_dim, base=config.rope_theta)
     heads = config.num_attention_heads, config.num_key_value_heads
-    return lambda qkv, start: rope.split_qkv(qkv, *heads, start, packing="grouped")
+    return lambda qkv: rope.split_qkv(qkv, *heads, packing="grouped")
 
 
 def unfused_split(config: Config) -> SplitQkv:
     """The same from Paddle's own ops, to compare with."""
     exponents = paddle.arange(0, config.head_dim, 2, dtype="float64") / config.head_dim
 
-    def split(qkv: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+    def split(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         batch, seq, _ = qkv.shape
         groups = qkv.reshape([batch, seq, config.num_key_value_heads, -1, config.head_dim])
         q, k, v = (x.flatten(2, 3) for x in paddle.split(groups, [-1, 1, 1], axis=3))
-        positions = paddle.arange(start, start + seq, dtype="float64")
+        positions = paddle.arange(seq, dtype="float64")
         angles = positions[:, None, None] * config.rope_theta**-exponents
         cos, sin = angles.cos().astype(q.dtype), angles.sin().astype(q.dtype)
         q, k = (
@@ -57,18 +58,25 @@ def unfused_split(config: Config) -> SplitQkv:
     return split
 
 
-@dataclasses.dataclass
 class KvCache:
-    """One layer's rotated keys and its values, as [batch, seq, heads, head_dim]."""
+    """One layer's rotated keys and its values, allocated once, with one page for each sequence."""
 
-    k: Tensor | None = None
-    v: Tensor | None = None
+    def __init__(self, config: Config, batch: int, capacity: int) -> None:
+        shape = [batch, capacity, config.num_key_value_heads, config.head_dim]
+        self.k, self.v = paddle.empty(shape), paddle.empty(shape)
+        self.slots = paddle.arange(batch * capacity).reshape([batch, capacity])
+        self.rope = RotaryEmbedding(config.head_dim, base=config.rope_theta)
+        self.length = 0
 
-    def extend(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.k is not None:
-            k, v = paddle.concat([self.k, k], axis=1), paddle.concat([self.v, v], axis=1)
-        self.k, self.v = k, v
-        return k, v
+    def append(self, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The new tokens' rotated q, and the keys and values of all tokens so far."""
+        batch, seq, _ = qkv.shape
+        groups = qkv.reshape([batch, seq, self.k.shape[2], -1, self.k.shape[3]])
+        q, k, v = groups[:, :, :, :-2].flatten(2, 3), groups[:, :, :, -2], groups[:, :, :, -1]
+        start, end = self.length, self.length + seq
+        q = self.rope.append_kv(q, k, v, self.k, self.v, self.slots[:, start:end], start)
+        self.length = end
+        return q, self.k[:, :end], self.v[:, :end]
 
 
 def whole_sequence(x: Tensor) -> Tensor:
@@ -105,12 +113,13 @@ class Attention(nn.Layer):
         self.qkv_proj = linear(config.hidden_size, config.hidden_size + 2 * kv_size)
         self.o_proj = linear(config.hidden_size, config.hidden_size)
 
-    def forward(self, x: Tensor, start: int, mask: Tensor, cache: KvCache) -> Tensor:
+    def forward(self, x: Tensor, mask: Tensor, cache: KvCache | None) -> Tensor:
         batch, seq, hidden = x.shape
         heads, kv_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         head_dim = self.config.head_dim
-        q, k, v = self.split(self.qkv_proj(x), start)
-        k, v = cache.extend(whole_sequence(k), whole_sequence(v))
+        qkv = self.qkv_proj(x)
+        q, k, v = self.split(qkv) if cache is None else cache.append(qkv)
+        k, v = whole_sequence(k), whole_sequence(v)
 
         # [batch, kv head, query head of its group, seq, head_dim]
         q = q.reshape([batch, seq, kv_heads, heads // kv_heads, head_dim]).transpose(
@@ -141,8 +150,8 @@ class Block(nn.Layer):
         self.post_attention_layernorm = RmsNorm(config)
         self.mlp = Mlp(config)
 
-    def forward(self, x: Tensor, start: int, mask: Tensor, cache: KvCache) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), start, mask, cache)
+    def forward(self, x: Tensor, mask: Tensor, cache: KvCache | None) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), mask, cache)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -151,20 +160,20 @@ class Llama(nn.Layer):
 
     def __init__(self, config: Config, split: SplitQkv) -> None:
         super().__init__()
+        self.config = config
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.layers = nn.LayerList(Block(config, split) for _ in range(config.num_hidden_layers))
         self.norm = RmsNorm(config)
 
-    def new_caches(self) -> list[KvCache]:
-        return [KvCache() for _ in self.layers]
+    def new_caches(self, batch: int, capacity: int) -> list[KvCache]:
+        return [KvCache(self.config, batch, capacity) for _ in self.layers]
 
     def forward(self, tokens: Tensor, caches: list[KvCache] | None = None) -> Tensor:
         """The logits after each of `tokens`, [batch, seq], which follow those in `caches`."""
-        caches = caches or self.new_caches()
-        start = 0 if caches[0].k is None else caches[0].k.shape[1]
+        start = caches[0].length if caches else 0
         end = start + tokens.shape[1]
         mask = paddle.full([end - start, end], -1e9).triu(start + 1)
         x = self.embed_tokens(tokens)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(x, start, mask, cache)
+        for layer, cache in itertools.zip_longest(self.layers, caches or []):
+            x = layer(x, mask, cache)
         return paddle.matmul(self.norm(x), self.embed_tokens.weight, transpose_y=True)

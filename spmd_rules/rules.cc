@@ -59,13 +59,18 @@ enum class Lead {
   kOutputs,  // The reverse rule. The outputs come after the inputs.
 };
 
-SpmdInfo Infer(const Op& op, const Metas& tensors, Lead lead) {
+Inputs InputsOf(const Op& op, const Metas& tensors) {
   Inputs inputs;
   for (const std::string& name : op.names()) {
     const DistMetaTensor& x = tensors.at(inputs.size());
     const bool is_given = x.initialized() && !IsPlaceholder(x.dims());
     inputs.push_back({name.c_str(), is_given, is_given ? Shape{x.dims()} : Shape{}, {}});
   }
+  return inputs;
+}
+
+SpmdInfo Infer(const Op& op, const Metas& tensors, Lead lead) {
+  const Inputs inputs = InputsOf(op, tensors);
   CheckShapes(op, inputs);
   const Alignment alignment = op.Align(inputs);
   const Shapes outputs = op.OutputShapes(inputs);
@@ -89,6 +94,9 @@ SpmdInfo Infer(const Op& op, const Metas& tensors, Lead lead) {
     const DistMetaTensor output(outputs[i].dims, first.dist_attr());
     info.second.push_back(decisions.Place(first, output, alignment.outputs[i]));
   }
+  for (const size_t i : alignment.output_sums) {
+    info.second[i] = SummedOverShards(info.second[i], info.first[0]);
+  }
   return info;
 }
 
@@ -102,8 +110,9 @@ SpmdInfo InferOfOrder(const Op& op, int order, const Metas& tensors) {
   auto [of_inputs, of_outputs] = Infer(op, tensors, Lead::kInputs);
   std::rotate(of_outputs.begin(), of_outputs.begin() + schema.outputs.size(), of_outputs.end());
   SpmdInfo info{Joined(of_inputs, of_outputs), {}};
+  std::map<size_t, size_t> sums = op.Align(InputsOf(op, tensors)).gradient_sums;
   for (size_t i = 0; i < schema.variables.size(); ++i) {
-    info.second.push_back(SummedOverShards(of_inputs[i], of_inputs[0]));
+    info.second.push_back(SummedOverShards(of_inputs[i], of_inputs[sums[i]]));
   }
   return info;
 }

@@ -44,13 +44,13 @@ Tensor Uploaded(const Tensor& tensor, const phi::Place& gpu) {
 
 }  // namespace
 
-Reader::Reader(const Tensor& lead, const char* lead_name, bool reads_views)
-    : lead_name_(lead_name), reads_views_(reads_views) {
+Reader::Reader(const Tensor& lead, const char* lead_name) : lead_name_(lead_name) {
   RequireData(lead, lead_name);
   place_ = Device::PlaceFor(lead, lead_name);
 }
 
-void Reader::MakeReadable(Tensor& tensor, const char* name, bool may_copy) const {
+void Reader::MakeReadable(Tensor& tensor, const char* name, Access access) const {
+  const bool may_copy = access != Access::kOverwrite;
   if (!tensor.defined()) return;
   RequireData(tensor, name);
   if (tensor.numel() == 0) return;  // It may never have been given a device.
@@ -67,7 +67,7 @@ void Reader::MakeReadable(Tensor& tensor, const char* name, bool may_copy) const
             " must be on the GPU while a CUDA graph is captured, got ", tensor.place());
     tensor = Uploaded(tensor, place_);
   }
-  if (!reads_views_ && !IsContiguous(tensor)) tensor = ContiguousCopy(tensor);
+  if (access == Access::kContiguous && !IsContiguous(tensor)) tensor = ContiguousCopy(tensor);
 }
 
 }  // namespace fused_rope

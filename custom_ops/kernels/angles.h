@@ -71,11 +71,11 @@ struct Angles {
   int64_t table_rows;
   bool tables_are_wide;  // Entries have the arithmetic type, not the data's. Always for kRadians.
   bool per_pair;         // kCosSin: a column for each pair, which both of its elements use.
-  bool negates_sin;      // kCosSin: turn the other way.
+  bool negates_sin;      // Turn the other way.
 
   const double* frequencies;  // Contiguous [positions.axes, pairs], in radians per position.
   double log2_ratio;          // kBase: log2 of the ratio of each frequency to the one before.
-  double amplitude;           // kFrequencies and kBase: multiplies cos and sin.
+  double amplitude;           // Multiplies the cos and sin that are computed.
 
   // With a row for each token.
   static Angles OfTables(const Table& cos, const Table& sin, int64_t rows, bool are_wide) {

@@ -2,7 +2,7 @@
 // The tables come last. They are constants or, in the ops named _learned, variables.
 #include <numeric>
 
-#include "custom_ops/ops/rotation.h"
+#include "custom_ops/ops/normalised.h"
 #include "custom_ops/ops/walk.h"
 
 namespace fused_rope {
@@ -61,7 +61,7 @@ class Apply : public Op {
     }
     Alignment alignment{{}, {Operands(), of_q}};
     for (const int dim : DimsThatDiffer(q, k)) {
-      if (schema().Has(kLinear)) {
+      if (!schema().constants.empty()) {
         alignment.outputs[1][dim] = kLeadingDims;
       } else {
         alignment.pieces[dim] = std::gcd(q[dim], k[dim]);
@@ -111,13 +111,38 @@ class Apply : public Op {
     }
   }
 
- private:
+ protected:
   void Parse() override {
     from_adjacent_ = pairing_name_ == "adjacent_to_half";
     pairing_ = from_adjacent_ ? Pairing::kHalf : ParsePairing(pairing_name_);
     Require(start_ >= kTrailing, "rotary_start must not be negative, got ", start_);
   }
 
+  // Where q and k differ, else where the tables were unsqueezed, else the last that shares them.
+  int HeadsDim(const Inputs& inputs) const {
+    const Shape &q = inputs[0].shape, &table = inputs.back().shape;
+    for (const int dim : DimsThatDiffer(q, inputs[Operands() - 1].shape)) return dim;
+    if (unsqueezes_) return InsertedDim(table.rank()) + q.rank() - (table.rank() + 1);
+    int heads = -1;
+    for (int dim = 0; dim < q.rank() - 1; ++dim) {
+      const int own = dim - (q.rank() - table.rank());
+      if ((own < 0 || table[own] == 1) && (heads < 0 || q[dim] != 1)) heads = dim;
+    }
+    Require(heads >= 0, "sin and cos must be the same for all heads where there are weights, got ",
+            "shape ", table, " for ", inputs[0].name, "'s ", q);
+    return heads;
+  }
+
+  // The one launch that has HeadsDim for its heads.
+  RotateParams Plan(const Tensors& inputs, const Tensors& outputs) const {
+    Inputs shapes;
+    for (const Tensor& x : inputs) shapes.push_back({"q", true, {x.dims()}, x.dtype()});
+    const std::vector<Aligned> in = AlignAll(inputs);
+    const Walk walk(in[0], in.back(), HeadsDim(shapes) + kLeadingDims + 1 - shapes[0].shape.rank());
+    return ParamsOf(inputs, in, AlignAll(outputs), walk, 0);
+  }
+
+ private:
   size_t Operands() const { return schema().outputs.size(); }
   int64_t WidthOf(const Shape& table) const { return table[-1] * (per_pair_ ? 2 : 1); }
 
@@ -219,10 +244,16 @@ class Apply : public Op {
 
 constexpr unsigned kTraits = kReadsViews | kKeepsOrder;
 
+const Schema kOfQ{"fused_rope_apply_q", {"q"}, {"cos", "sin"}, {"q_out"}, kTraits | kLinear};
+const Schema kOfQk{
+    "fused_rope_apply_qk", {"q", "k"}, {"cos", "sin"}, {"q_out", "k_out"}, kTraits | kLinear};
+
 [[maybe_unused]] const bool kDefined[] = {
-    Define<Apply>({"fused_rope_apply_q", {"q"}, {"cos", "sin"}, {"q_out"}, kTraits | kLinear}),
-    Define<Apply>(
-        {"fused_rope_apply_qk", {"q", "k"}, {"cos", "sin"}, {"q_out", "k_out"}, kTraits | kLinear}),
+    Define<Apply>(kOfQ),
+    Define<Apply>(kOfQk),
+    Define<Normalised<Apply>>(WithWeights(1, kOfQ)),
+    Define<Normalised<Apply>>(WithWeights(1, kOfQk)),
+    Define<Normalised<Apply>>(WithWeights(2, kOfQk)),
     Define<Apply>({"fused_rope_apply_q_learned", {"q", "cos", "sin"}, {}, {"q_out"}, kTraits}),
     Define<Apply>(
         {"fused_rope_apply_qk_learned", {"q", "k", "cos", "sin"}, {}, {"q_out", "k_out"}, kTraits}),

@@ -1,12 +1,10 @@
-// The ops that normalise and rotate are one kernel, which each sees in its own way. Their
+// The ops that normalise and rotate one input, and may scale it and store it as float8. Their
 // variables are x and then its weights.
 #pragma once
 
-#include "custom_ops/ops/rotation.h"
+#include "custom_ops/ops/parts.h"
 
 namespace fused_rope {
-
-constexpr int kMaxNormWidth = 32768;
 
 class NormOp : public Op {
  public:
@@ -23,10 +21,9 @@ class NormOp : public Op {
  protected:
   void Parse() override;
   size_t Weights() const { return schema().variables.size() - 1; }
-  void CheckWeightShapes(const Inputs& inputs, int64_t width) const;
 
-  // How the kernel walks x, which is not empty: all of its parameters but the addresses of the
-  // variables and outputs, and this class's attributes.
+  // How the kernel walks x, which is not empty: all of its parameters but the weights, the
+  // addresses of the outputs, and this class's attributes.
   virtual NormRotateParams Plan(const Tensors& inputs) const = 0;
   virtual int PartOfWeight(size_t weight) const = 0;
 
@@ -35,9 +32,7 @@ class NormOp : public Op {
 
   float eps_ = 1e-6f;
   float scale_ = 1;
-  // "" for x's dtype, or "float8_e4m3fn". "float8_bits" stores the latter as uint8, through which
-  // a Paddle without that dtype can test the conversion.
-  std::string out_dtype_name_;
+  std::string out_dtype_name_;  // For ParseFloat8. Empty for x's dtype.
 
   DataType out_dtype_ = DataType::UNDEFINED;  // For x's.
 };

@@ -52,7 +52,7 @@ class RmsNormRope : public NormOp {
     }
     Require(broadcasts, "cos must broadcast against x, ", x, ", and have its width, got ", cos);
     RequireSameShape(inputs.end()[-2], inputs.back());
-    CheckWeightShapes(inputs, width);
+    if (Weights() == 1) CheckWeightShape(inputs[1], 1, width);
   }
 
   void CheckDTypes(const Inputs& inputs) const override {
@@ -114,9 +114,12 @@ class RmsNormRope : public NormOp {
     Part& part = params.parts[0];
     part.heads = heads[0].size * heads[1].size;
     part.heads_per_group = heads[0].size;
-    part.x_strides = part.y_strides = {tokens[1].x_stride, tokens[0].x_stride, heads[1].x_stride,
+    part.x_strides = part.y.strides = {tokens[1].x_stride, tokens[0].x_stride, heads[1].x_stride,
                                        heads[0].x_stride};
-    part.normalises = part.rotates = true;
+    part.width = params.head_dim;
+    part.x = DataOf(x);
+    part.rotates = true;
+    part.norm = Norm::kEachHead;
     params.angles =
         Angles::OfTables({DataOf(cos), tokens[1].table_stride, tokens[0].table_stride, 1},
                          {DataOf(sin), tokens[1].table_stride, tokens[0].table_stride, 1},

@@ -1,15 +1,10 @@
 // The rotation of one to three operands by their positions.
 #include <algorithm>
 
-#include "custom_ops/ops/rotation.h"
+#include "custom_ops/ops/normalised.h"
 
 namespace fused_rope {
 namespace {
-
-Strides StridesOf(const Tensor& tensor, const Layout& layout) {
-  return {layout.batch < 0 ? 0 : StrideOf(tensor, layout.batch), StrideOf(tensor, layout.seq),
-          StrideOf(tensor, layout.heads), StrideOf(tensor, layout.rank - 1)};
-}
 
 void CheckIdsHaveRows(const RotateParams& params, const std::string& name) {
   for (uint32_t batch = 0; batch < params.batch; ++batch) {
@@ -29,20 +24,8 @@ class Rotate : public Op {
   size_t AttributesForRule() const override { return 1; }
 
   void CheckShapes(const Inputs& inputs) const override {
-    const Layout& layout = rotation_.layout;
     const Input& q = inputs[0];
-    for (size_t i = 0; i < Operands(); ++i) {
-      const auto& [name, is_given, shape, dtype] = inputs[i];
-      Require(shape.rank() == layout.rank, name, " must have ", layout.rank, " dimensions (",
-              layout.name, "), got shape ", shape);
-      for (int dim = 0; dim < layout.rank; ++dim) {
-        Require(dim == layout.heads || MayEqual(shape[dim], q.shape[dim]), name, " must have ",
-                q.name, "'s shape, ", q.shape, ", in all but the number of heads, got ", shape);
-      }
-      Require(std::max(shape[layout.heads], shape[-1]) <= kMaxHeadExtent, name,
-              " must have at most ", kMaxHeadExtent,
-              " heads and as many elements in each, got shape ", shape);
-    }
+    for (size_t i = 0; i < Operands(); ++i) rotation_.layout.CheckOperand(inputs[i], q);
     RotationOf(q.shape[-1]).CheckShapes(q, AnglesIn(inputs));
   }
 
@@ -72,34 +55,7 @@ class Rotate : public Op {
   }
 
   void Launch(const Tensors& inputs, Tensors& outputs, const Device& device) const override {
-    const Shape q{inputs[0].dims()};
-    const Rotation& rotation = RotationOf(q[-1]);
-    const Layout& layout = rotation.layout;
-    RotateParams params{};
-    bool has_work = false;
-    for (size_t i = 0; i < Operands(); ++i) {
-      if (inputs[i].numel() == 0) continue;
-      has_work = true;
-      params.operands[i] = {DataOf(inputs[i]), DataOf(outputs[i]), StridesOf(inputs[i], layout),
-                            StridesOf(outputs[i], layout),
-                            static_cast<int>(inputs[i].dims()[layout.heads])};
-      params.in_place = params.operands[i].in == params.operands[i].out;
-    }
-    if (!has_work) return;
-
-    const AngleInputs<Tensor> angles = AnglesIn(inputs);
-    params.dtype = DTypeOf(inputs[0]);
-    params.batch = layout.BatchOf(q);
-    params.seq = q[layout.seq];
-    params.head_dim = q[-1];
-    params.pairing = rotation.pairing;
-    params.rotary_start = rotation.rotary_start;
-    params.rotary_dim = rotation.WidthOf(q[-1], angles);
-    params.angles = rotation.AnglesOf(inputs[0].dtype(), params.rotary_dim, angles);
-    params.transposed = transposed_;
-    // Reading a GPU's ids would make the host wait, so there the kernel checks them.
-    if (!device.is_gpu() && angles.table() && angles.ids) CheckIdsHaveRows(params, names().back());
-    device.Run(params);
+    if (HasElements(outputs)) device.Run(Plan(inputs, outputs));
   }
 
   std::unique_ptr<Op> Transposed() const override {
@@ -112,12 +68,42 @@ class Rotate : public Op {
   void Parse() override { rotation_.Parse(); }
   virtual const Rotation& RotationOf(int64_t /*head_dim*/) const { return rotation_; }
   virtual bool TakesRealIds() const { return false; }
+  int HeadsDim(const Inputs&) const { return rotation_.layout.heads; }
+
+  RotateParams Plan(const Tensors& inputs, const Tensors& outputs) const {
+    const Shape q{inputs[0].dims()};
+    const Rotation& rotation = RotationOf(q[-1]);
+    const Layout& layout = rotation.layout;
+    RotateParams params{};
+    for (size_t i = 0; i < Operands(); ++i) {
+      if (inputs[i].numel() == 0) continue;
+      params.operands[i] = {DataOf(inputs[i]), DataOf(outputs[i]), layout.StridesOf(inputs[i]),
+                            layout.StridesOf(outputs[i]),
+                            static_cast<int>(inputs[i].dims()[layout.heads])};
+      params.in_place = params.operands[i].in == params.operands[i].out;
+    }
+
+    const AngleInputs<Tensor> angles = AnglesIn(inputs);
+    params.dtype = DTypeOf(inputs[0]);
+    params.batch = layout.BatchOf(q);
+    params.seq = q[layout.seq];
+    params.head_dim = q[-1];
+    params.pairing = rotation.pairing;
+    params.rotary_start = rotation.rotary_start;
+    params.rotary_dim = rotation.WidthOf(q[-1], angles);
+    params.angles = rotation.AnglesOf(inputs[0].dtype(), params.rotary_dim, angles);
+    params.transposed = transposed_;
+    // Reading a GPU's ids would make the host wait, so there the kernel checks them.
+    if (angles.table() && angles.ids && angles.ids->is_cpu())
+      CheckIdsHaveRows(params, names().back());
+    return params;
+  }
 
   Rotation rotation_;
   bool transposed_ = false;  // Apply the transpose, as backward does.
 
  private:
-  size_t Operands() const { return schema().variables.size(); }
+  size_t Operands() const { return schema().outputs.size(); }
 
   template <typename T>
   AngleInputs<T> AnglesIn(const std::vector<T>& inputs) const {
@@ -144,7 +130,7 @@ class RotateForLayer : public Rotate {
     Rotate::CheckShapes(inputs);
   }
 
- private:
+ protected:
   void Parse() override {
     Rotate::Parse();
     Require(int64_t{rotation_.rotary_start} + rotation_.rotary_dim <= head_dim_,
@@ -154,6 +140,7 @@ class RotateForLayer : public Rotate {
     of_window_alone_.rotary_start = 0;
   }
 
+ private:
   bool TakesRealIds() const override { return true; }
 
   // As the k of multi-head latent attention is.
@@ -190,6 +177,9 @@ Schema SchemaOf(const std::string& name, const std::string& operands, unsigned t
     Define<RotateForLayer>(SchemaOf("fused_rope_layer_qk", "qk")),
     Define<RotateForLayer>(SchemaOf("fused_rope_layer_q_inplace", "q", kInPlace)),
     Define<RotateForLayer>(SchemaOf("fused_rope_layer_qk_inplace", "qk", kInPlace)),
+    Define<Normalised<RotateForLayer>>(WithWeights(1, SchemaOf("fused_rope_layer_q", "q"))),
+    Define<Normalised<RotateForLayer>>(WithWeights(1, SchemaOf("fused_rope_layer_qk", "qk"))),
+    Define<Normalised<RotateForLayer>>(WithWeights(2, SchemaOf("fused_rope_layer_qk", "qk"))),
 };
 
 }  // namespace

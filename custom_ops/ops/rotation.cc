@@ -91,6 +91,17 @@ Positions PositionsOf(const Tensor* ids, int axes, int64_t offset) {
 
 }  // namespace
 
+void Layout::CheckOperand(const Input& x, const Input& q) const {
+  Require(x.shape.rank() == rank, x.name, " must have ", rank, " dimensions (", name,
+          "), got shape ", x.shape);
+  for (int dim = 0; dim < rank; ++dim) {
+    Require(dim == heads || MayEqual(x.shape[dim], q.shape[dim]), x.name, " must have ", q.name,
+            "'s shape, ", q.shape, ", in all but the number of heads, got ", x.shape);
+  }
+  Require(std::max(x.shape[heads], x.shape[-1]) <= kMaxHeadExtent, x.name, " must have at most ",
+          kMaxHeadExtent, " heads and as many elements in each, got shape ", x.shape);
+}
+
 Pairing ParsePairing(const std::string& name) {
   Require(name == "half" || name == "adjacent", "pairing must be half or adjacent, got '", name,
           "'");

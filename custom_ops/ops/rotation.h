@@ -14,6 +14,13 @@ struct Layout {
   int heads;
 
   int64_t BatchOf(const Shape& shape) const { return batch < 0 ? 1 : shape[batch]; }
+  Strides StridesOf(const Tensor& x) const {
+    return {batch < 0 ? 0 : StrideOf(x, batch), StrideOf(x, seq), StrideOf(x, heads),
+            StrideOf(x, rank - 1)};
+  }
+
+  // Raises unless x is in this layout, and has q's shape in all but the number of heads.
+  void CheckOperand(const Input& x, const Input& q) const;
 };
 
 Pairing ParsePairing(const std::string& name);

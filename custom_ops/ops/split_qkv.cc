@@ -10,7 +10,7 @@ class SplitQkv : public NormOp {
  public:
   Attributes DeclareAttributes() override {
     const Attributes own = {{"packing", &packing_},
-                            {"normalised", &normalised_},
+                            {"normalised", &norm_.normalised},
                             {"num_heads", &heads_},
                             {"num_kv_heads", &kv_heads_},
                             {"head_dim", &head_dim_}};
@@ -24,7 +24,10 @@ class SplitQkv : public NormOp {
     Require(qkv.rank() == rank && MayEqual(qkv[-1], Width() / ShardsOf(qkv)), "qkv must have ",
             rank, " dimensions, the last of (num_heads + 2 * num_kv_heads) * head_dim = ", Width(),
             ", got shape ", qkv);
-    CheckWeightShapes(inputs, head_dim_);
+    for (size_t i = 0; i < Weights(); ++i) {
+      const int64_t heads = ShapesOfParts(qkv)[PartOfWeight(i)][rotation_.layout.heads];
+      CheckWeightShape(inputs[1 + i], heads, head_dim_);
+    }
     rotation_.CheckShapes({"qkv", true, ShapesOfParts(qkv)[0], inputs[0].dtype}, AnglesIn(inputs));
   }
 
@@ -43,7 +46,9 @@ class SplitQkv : public NormOp {
     const AngleInputs<Input> angles = AnglesIn(inputs);
     Alignment::Labels of_qkv, of_parts = rotation_.LabelsOfTokens(q, angles);
     for (const auto [dim, label] : of_parts) of_qkv[PackedDim(dim)] = label;
-    if (is_grouped_ && IsKnown(qkv[-1])) {
+    const auto is_per_head = [&](const Input& weight) { return weight.shape[0] == head_dim_; };
+    if (is_grouped_ && IsKnown(qkv[-1]) &&
+        std::all_of(&inputs[1], &inputs[1 + Weights()], is_per_head)) {
       of_qkv[qkv.rank() - 1] = of_parts[rotation_.layout.heads] = kFirstHeadsLabel;
     }
     Alignment alignment{{of_qkv}, {kMaxParts, of_parts}, {{kFirstHeadsLabel, kv_heads_}}};
@@ -51,6 +56,9 @@ class SplitQkv : public NormOp {
     alignment.inputs.back() = rotation_.LabelsOf(inputs.back(), q, angles);
     return alignment;
   }
+
+ protected:
+  Normalisation norm_;  // But for its eps, which is NormOp's.
 
  private:
   void Parse() override {
@@ -68,15 +76,14 @@ class SplitQkv : public NormOp {
             heads_);
     Require(head_dim_ >= 2 && head_dim_ <= kMaxNormWidth, "head_dim must be from 2 to ",
             kMaxNormWidth, ", got ", head_dim_);
-    Require(
-        normalised_.size() == Weights() && std::string("qk").find(normalised_) != std::string::npos,
-        "normalised must name a part for each weight");
+    Require(norm_.normalised.size() == Weights(), "normalised must name a part for each weight");
+    norm_.Parse();
   }
 
   std::string InputName(size_t i) const override {
-    return i >= 1 && i <= Weights() ? normalised_.substr(i - 1, 1) + "_weight" : Op::InputName(i);
+    return i >= 1 && i <= Weights() ? norm_.NameOf(i - 1) : Op::InputName(i);
   }
-  int PartOfWeight(size_t weight) const override { return normalised_[weight] == 'k'; }
+  int PartOfWeight(size_t weight) const override { return norm_.PartOf(weight); }
 
   template <typename T>
   AngleInputs<T> AnglesIn(const std::vector<T>& inputs) const {
@@ -115,6 +122,7 @@ class SplitQkv : public NormOp {
     params.batch = layout.BatchOf(outputs[0]);
     params.seq = outputs[0][layout.seq];
     params.head_dim = head_dim_;
+    params.weight_offset = norm_.weight_offset;
     params.pairing = rotation_.pairing;
     params.rotary_start = rotation_.rotary_start;
     params.rotary_dim = rotation_.WidthOf(head_dim_, angles);
@@ -128,10 +136,11 @@ class SplitQkv : public NormOp {
       const common::DDim y = common::stride(outputs[i].dims);
       part.heads = outputs[i][layout.heads];
       part.heads_per_group = part.heads / groups;
-      part.x_start = x_start;
+      part.width = head_dim_;
+      part.x = ElementOf(qkv, x_start);
       part.x_strides = {x_stride(layout.batch), x_stride(layout.seq),
                         Shape{qkv.dims()}[-1] / groups, head_dim_};
-      part.y_strides = {layout.batch < 0 ? 0 : y[layout.batch], y[layout.seq],
+      part.y.strides = {layout.batch < 0 ? 0 : y[layout.batch], y[layout.seq],
                         y[layout.heads] * part.heads_per_group, y[layout.heads]};
       part.rotates = i < 2;
       x_start += int64_t{part.heads_per_group} * head_dim_;
@@ -142,7 +151,6 @@ class SplitQkv : public NormOp {
   // "concat", "grouped", or "grouped_shards" where qkv is distributed. Only with the last may the
   // kernel get a whole fraction of the groups. Otherwise so narrow a qkv is a mistake.
   std::string packing_ = "concat";
-  std::string normalised_;  // Whose the weights are: "", "q", "k" or "qk".
   int heads_ = 0;
   int kv_heads_ = 0;
   int head_dim_ = 0;
@@ -152,15 +160,28 @@ class SplitQkv : public NormOp {
   bool may_be_shard_ = false;
 };
 
-Schema SchemaOf(int weights) {
-  return {"fused_rope_split_qkv_" + std::to_string(weights),
+// Saved programs fix an op's attributes, so one more makes another op.
+class SplitQkvWithOffset : public SplitQkv {
+ public:
+  Attributes DeclareAttributes() override {
+    return Joined(SplitQkv::DeclareAttributes(), {{"weight_offset", &norm_.weight_offset}});
+  }
+};
+
+Schema SchemaOf(int weights, const std::string& name = "fused_rope_split_qkv_") {
+  return {name + std::to_string(weights),
           NormOp::Variables("qkv", weights),
           {"frequencies" + kOptional, "position_ids" + kOptional},
           {"q", "k", "v"}};
 }
 
 [[maybe_unused]] const bool kDefined[] = {
-    Define<SplitQkv>(SchemaOf(0)), Define<SplitQkv>(SchemaOf(1)), Define<SplitQkv>(SchemaOf(2))};
+    Define<SplitQkv>(SchemaOf(0)),
+    Define<SplitQkv>(SchemaOf(1)),
+    Define<SplitQkv>(SchemaOf(2)),
+    Define<SplitQkvWithOffset>(SchemaOf(1, "fused_rope_split_qkv_offset_")),
+    Define<SplitQkvWithOffset>(SchemaOf(2, "fused_rope_split_qkv_offset_")),
+};
 
 }  // namespace
 }  // namespace fused_rope

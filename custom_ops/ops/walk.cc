@@ -38,12 +38,13 @@ Aligned Aligned::Of(const Tensor& tensor, const std::array<int, kLeadingDims>& o
 }
 
 Walk::Walk(const Aligned& q, const Aligned& k, const Aligned& table,
-           const std::vector<Aligned>& tensors)
-    : heads_dim_(ChooseHeadsDim(q, k, table)) {
-  if (heads_dim_ < 0) {
-    TakeThreeTokenDims(q, tensors);
-    return;
-  }
+           const std::vector<Aligned>& tensors) {
+  const int heads_dim = ChooseHeadsDim(q, k, table);
+  heads_dim < 0 ? TakeThreeTokenDims(q, tensors) : TakeHeadsDim(q, table, heads_dim);
+}
+
+void Walk::TakeHeadsDim(const Aligned& q, const Aligned& table, int dim) {
+  heads_dim_ = dim;
   batch_dim_ = heads_dim_ == 0 ? 1 : 0;
   seq_dim_ = heads_dim_ == 2 ? 1 : 2;
   // The kernel keeps tables in its cache for batches that share them.

@@ -30,6 +30,8 @@ class Walk {
   // `q` and `k` may be the same.
   Walk(const Aligned& q, const Aligned& k, const Aligned& table,
        const std::vector<Aligned>& tensors);
+  // With the heads along a given dimension, in which the table has one element.
+  Walk(const Aligned& q, const Aligned& table, int heads_dim) { TakeHeadsDim(q, table, heads_dim); }
 
   // More than one only for tables that change along three dimensions, no two of which merge.
   int64_t launches() const { return launches_; }
@@ -41,6 +43,7 @@ class Walk {
   void* DataOf(const Aligned& x, int64_t launch) const;
 
  private:
+  void TakeHeadsDim(const Aligned& q, const Aligned& table, int dim);
   void TakeThreeTokenDims(const Aligned& q, const std::vector<Aligned>& tensors);
 
   int launch_dim_ = -1, batch_dim_ = -1, seq_dim_ = -1, heads_dim_ = -1;

@@ -80,6 +80,10 @@ Tensors SavedOf(const Call& call, const Tensors& given, size_t gradients) {
     RequireSaved(next + gradients < given.size());
     tensor = given[next++];
     if (call.inputs[i]->in_span) tensor = ViewOf(tensor, *call.inputs[i]->in_span);
+    // Recomputation gives an empty tensor back without a place.
+    if (common::product(call.inputs[i]->dims) == 0) {
+      tensor = Allocate(call.inputs[i]->dims, call.inputs[i]->dtype, call.place);
+    }
   }
   return saved;
 }

@@ -6,6 +6,7 @@ from ._compat import static_gradients as _static_gradients
 from .attention import SelfMultiheadAttention
 from .functional import apply_rotary_pos_emb, fused_partial_rope, fused_rotary_position_embedding
 from .layer import RotaryEmbedding
+from .mla import split_mla_kv
 from .norm import rms_norm_rope
 from .patching import patch
 from .positions import grid_positions, packed_positions, zigzag_positions
@@ -26,5 +27,6 @@ __all__ = [
     "packed_positions",
     "patch",
     "rms_norm_rope",
+    "split_mla_kv",
     "zigzag_positions",
 ]

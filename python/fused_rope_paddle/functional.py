@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import paddle
 from paddle import Tensor
 
 from ._arguments import (
@@ -12,9 +13,10 @@ from ._arguments import (
     require_positive,
     require_tensor,
 )
-from ._compat.amp import cast_as_for, is_amp_on
+from ._compat.amp import cast_as_for, is_amp_on, without_amp
 from ._compat.to_static import untranslated
 from ._ops.dispatch import Op, made_once
+from ._ops.norm import given_weights, with_qk_norm
 from ._ops.rotation import PAIRINGS, Rotation
 
 _TRAILING = -1  # As rotary_start: the window ends with the head.
@@ -90,6 +92,10 @@ def apply_rotary_pos_emb(
     per_pair: bool = False,
     rotary_start: int = 0,
     inverse: bool = False,
+    q_weight: Tensor | None = None,
+    k_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor | None]:
     """x * cos + turn(x) * sin for q and k in one pass, with the tables of transformers' models.
 
@@ -107,12 +113,48 @@ def apply_rotary_pos_emb(
         per_pair: Whether the tables hold one entry for each pair, and so are half as wide.
         rotary_start: Where in the head the window starts.
         inverse: Turn the other way.
+        q_weight: If given, q is first RMS-normalised and multiplied by it: each head by one of
+            [head_dim], a token's heads together by one of [heads * head_dim].
+        k_weight: Likewise for k.
+        eps: Is added to the mean square.
+        weight_offset: Is added to each weight in float32. It is 1 for Gemma.
     """
     learned = _are_learned(cos, sin)
-    op = _applying(k is not None, learned, unsqueeze_dim, pairing, per_pair, rotary_start, inverse)
+    normalised, weights = given_weights(q_weight, k_weight)
+    if learned and weights:
+        # The tables' gradients need the normalised q and k, so the norm gets a pass of its own.
+        with without_amp():
+            no_turn = paddle.ones_like(cos), paddle.zeros_like(sin)
+        q, k = apply_rotary_pos_emb(
+            q,
+            k,
+            *no_turn,
+            unsqueeze_dim,
+            "half",
+            per_pair,
+            rotary_start,
+            False,
+            q_weight,
+            k_weight,
+            eps,
+            weight_offset,
+        )
+        normalised, weights = "", ()
+    op = _applying(
+        k is not None,
+        learned,
+        unsqueeze_dim,
+        pairing,
+        per_pair,
+        rotary_start,
+        inverse,
+        normalised,
+        eps,
+        weight_offset,
+    )
     if k is None:
-        return op(q, cos, sin)[0], None
-    q, k = op(q, k, cos, sin)
+        return op(q, *weights, cos, sin)[0], None
+    q, k = op(q, k, *weights, cos, sin)
     return q, k
 
 
@@ -125,10 +167,16 @@ def _applying(
     per_pair: bool,
     rotary_start: int,
     inverse: bool,
+    normalised: str,
+    eps: float,
+    weight_offset: float,
 ) -> Op:
     dim = 0 if unsqueeze_dim is None else require_integer("unsqueeze_dim", unsqueeze_dim, -4, 2)
+    name = f"fused_rope_apply_{'qk' if has_k else 'q'}{'_learned' if learned else ''}"
+    name, of_norm = with_qk_norm(name, has_k, normalised, eps, weight_offset)
     return Op(
-        f"fused_rope_apply_{'qk' if has_k else 'q'}{'_learned' if learned else ''}",
+        name,
+        **of_norm,
         unsqueezes=unsqueeze_dim is not None,
         unsqueeze_dim=dim,
         pairing=require_choice("pairing", pairing, (*PAIRINGS, "adjacent_to_half")),

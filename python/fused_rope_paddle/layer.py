@@ -16,8 +16,9 @@ from ._layer_settings import DEFAULT_BASE, Settings, checked_settings
 from ._models.config import arguments_from_config
 from ._models.rotation import MAX_HEAD_DIM
 from ._models.scaling import Floats, geometric
+from ._ops.dispatch import Inputs, Op
 from ._ops.layer import LayerOps, Positions
-from ._ops.norm import out_dtype_attribute
+from ._ops.norm import given_weights, out_dtype_attribute
 
 _SETTABLE = (
     "head_dim",
@@ -151,6 +152,10 @@ class RotaryEmbedding(paddle.nn.Layer):
         positions: Positions = None,
         seq_len: int | Tensor | None = None,
         inverse: bool = False,
+        q_weight: Tensor | None = None,
+        k_weight: Tensor | None = None,
+        eps: float = 1e-6,
+        weight_offset: float = 0.0,
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the rotated q and k. In eager mode, views are read where they lie.
 
@@ -165,8 +170,15 @@ class RotaryEmbedding(paddle.nn.Layer):
                 default one more than the call's highest position, which is wrong where a rank
                 holds part of the sequence in plain tensors.
             inverse: Turn the other way. The amplitude still multiplies.
+            q_weight: If given, q is first RMS-normalised and multiplied by it: each head by one of
+                [head_dim], a token's heads together by one of [heads * head_dim].
+            k_weight: Likewise for k.
+            eps: Is added to the mean square.
+            weight_offset: Is added to each weight in float32. It is 1 for Gemma.
         """
-        return self._rotate(q, k, positions, seq_len, inverse, in_place=False)
+        normalised, weights = given_weights(q_weight, k_weight)
+        op = self._ops.rotation(k is not None, False, inverse, normalised, eps, weight_offset)
+        return self._rotate(op, q, k, weights, positions, seq_len)
 
     @eager_only
     def rotate_(
@@ -179,7 +191,54 @@ class RotaryEmbedding(paddle.nn.Layer):
         inverse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
         """Like calling the layer, but overwrites q and k and returns them. Eager mode only."""
-        return self._rotate(q, k, positions, seq_len, inverse, in_place=True)
+        op = self._ops.rotation(k is not None, True, inverse, "", 0.0, 0.0)
+        return self._rotate(op, q, k, (), positions, seq_len)
+
+    @eager_only
+    def append_kv(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        k_cache: Tensor,
+        v_cache: Tensor,
+        slots: Tensor,
+        positions: Positions = None,
+        *,
+        seq_len: int | Tensor | None = None,
+        q_weight: Tensor | None = None,
+        k_weight: Tensor | None = None,
+        eps: float = 1e-6,
+        weight_offset: float = 0.0,
+        k_scale: float = 1.0,
+        v_scale: float = 1.0,
+    ) -> Tensor:
+        """Returns q as calling the layer would, and stores that k, and v, in the caches.
+
+        It is one launch, for inference in eager mode. The arguments not listed are the call's.
+
+        Args:
+            v: Like k. Its heads may have another width.
+            k_cache: [blocks, page, heads, head_dim] with any strides, in q's dtype or
+                float8_e4m3fn. Only the tokens' slots change.
+            v_cache: Likewise.
+            slots: int32 or int64, [batch, seq] or [batch * seq]: block * page + offset for each
+                token, all different. A negative one is padding. One past the end raises on the CPU,
+                and on a GPU stores nothing.
+            seq_len: Required with dynamic NTK and LongRoPE.
+            k_scale: Multiplies k before it is rounded.
+            v_scale: Likewise for v.
+        """
+        if seq_len is None and self._ops.frequencies.spectrum.limit is not None:
+            raise ValueError(
+                "seq_len must be given with this scaling, or one long request would change the "
+                "angles of the others in its batch"
+            )
+        op = self._ops.append_kv(eps, weight_offset, k_scale, v_scale)
+        frequencies, ids, changes = self._ops.angles("q", q, positions, seq_len)
+        return op(
+            q, k, v, k_cache, v_cache, slots, q_weight, k_weight, frequencies, ids, **changes
+        )[0]
 
     @untranslated
     def split_qkv(
@@ -196,6 +255,7 @@ class RotaryEmbedding(paddle.nn.Layer):
         packing: str = "concat",
         out_dtype: str | paddle.dtype | None = None,
         scale: float = 1.0,
+        weight_offset: float = 0.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Splits the packed projection, normalises and rotates q and k, all in one pass.
 
@@ -205,22 +265,22 @@ class RotaryEmbedding(paddle.nn.Layer):
             num_kv_heads: Of k, and of v.
             positions: As for calling the layer.
             seq_len: Likewise.
-            q_weight: [head_dim]. If given, each head of q is RMS-normalised and multiplied by it.
-            k_weight: Likewise for k.
-            eps: Is added to the mean square.
+            q_weight: Likewise.
+            k_weight: Likewise.
+            eps: Likewise.
             packing: "concat" has all of q, then k, then v. "grouped" has each kv head's q heads,
                 then its k and its v, and may be sharded along its last dimension.
             out_dtype: qkv's dtype, or for inference float8_e4m3fn, which saturates at 448.
             scale: Multiplies q, k and v before they are rounded.
+            weight_offset: As for calling the layer.
 
         Returns:
             Contiguous q, k and v in the layer's layout.
         """
-        weights = [x for x in (q_weight, k_weight) if x is not None]
-        normalised = "q" * (q_weight is not None) + "k" * (k_weight is not None)
+        normalised, weights = given_weights(q_weight, k_weight)
         out_dtype = out_dtype_attribute("qkv", qkv, out_dtype)
         op = self._ops.split_qkv(
-            normalised, num_heads, num_kv_heads, packing, eps, scale, out_dtype
+            normalised, num_heads, num_kv_heads, packing, eps, scale, out_dtype, weight_offset
         )
         frequencies, ids, changes = self._ops.angles("qkv", qkv, positions, seq_len)
         q, k, v = op(qkv, *weights, frequencies, ids, **changes)
@@ -255,16 +315,15 @@ class RotaryEmbedding(paddle.nn.Layer):
 
     def _rotate(
         self,
+        op: Op,
         q: Tensor,
         k: Tensor | None,
+        weights: Inputs,
         positions: Positions,
         seq_len: int | Tensor | None,
-        inverse: bool,
-        in_place: bool,
     ) -> tuple[Tensor, Tensor | None]:
-        op = self._ops.rotation(k is not None, in_place, inverse)
         frequencies, ids, changes = self._ops.angles("q", q, positions, seq_len)
         if k is None:
-            return op(q, None, None, None, frequencies, ids, **changes)[0], None
-        q, k = op(q, k, None, None, None, frequencies, ids, **changes)
+            return op(q, *weights, None, None, None, frequencies, ids, **changes)[0], None
+        q, k = op(q, k, *weights, None, None, None, frequencies, ids, **changes)
         return q, k

@@ -12,7 +12,8 @@ from fused_rope_paddle import (
     packed_positions,
 )
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.support.helpers import assert_close, gradients_of, sample, tensor
+from tests.support.cache_step import Step
+from tests.support.helpers import assert_close, gradients_of, sample, tensor, values
 from tests.support.oracle import Rotation
 from tests.support.softmax_cases import SEED, assert_close_by_rows, expect
 from tests.support.split_cases import Split
@@ -56,6 +57,24 @@ def test_a_graph_holds_one_kernel_and_replays_on_new_ids(rng, tmp_path, grad):
         graph.replay()
         for out, x in zip(outputs, data, strict=True):
             assert_close(out, Rotation.by_base(positions, 64, "adjacent").forward(x))
+    assert_one_kernel(graph, tmp_path)
+
+
+@pytest.mark.pooled
+def test_append_kv_is_one_kernel_and_replays_on_new_slots(rng, tmp_path):
+    step, weights = Step(rng), sample(rng, (2, 32))
+    inputs, (q_weight, k_weight) = step.inputs(), map(tensor, weights)
+    graph = CUDAGraph()
+    graph.capture_begin()
+    q = RotaryEmbedding(32).append_kv(*inputs, q_weight=q_weight, k_weight=k_weight)
+    graph.capture_end()
+    for _ in range(2):
+        step.before = [*map(values, step.memory)]
+        step.slots, step.ids = rng.permutation(20)[:6].reshape(2, 3), rng.integers(0, 999, (2, 3))
+        inputs[-2].copy_(tensor(step.slots, "int64"), True)
+        inputs[-1].copy_(tensor(step.ids, "int64"), True)
+        graph.replay()
+        step.check(q, weights=weights)
     assert_one_kernel(graph, tmp_path)
 
 

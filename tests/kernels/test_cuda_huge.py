@@ -66,6 +66,18 @@ def test_the_norm_past_2_to_the_31_elements(rng):
         assert_close(tensor(actual.numpy()[chosen], "float16"), each[chosen % period])
 
 
+def test_a_cache_past_2_to_the_31_elements(rng):
+    blocks, page = 131_100, 16
+    caches = [paddle.empty([blocks, page, 8, 128], "float16") for _ in "kv"]
+    q, k, v = sample(rng, (3, 1, 3, 8, 128), "float16")
+    slots = np.array([blocks * page - 1, 2**21, 5])
+    operands = (tensor(x, "float16") for x in (q, k, v))
+    RotaryEmbedding(128).append_kv(*operands, *caches, tensor(slots, "int32"))
+    expected = Rotation.by_base(np.arange(3), 128, "half").forward(k), v
+    for cache, x in zip(caches, expected, strict=True):
+        assert_close(tensor(cache.numpy()[np.divmod(slots, page)], "float16"), x[0])
+
+
 @pytest.mark.parametrize("keys", [4096, 4099])
 def test_the_softmax_past_2_to_the_31_elements(rng, keys):
     rows, period = 524_289, 1021

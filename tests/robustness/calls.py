@@ -5,6 +5,7 @@ import functools
 import re
 
 import numpy as np
+import paddle
 
 import fused_rope_paddle as library
 from fused_rope_paddle._compat.registry import call_by_name
@@ -69,6 +70,24 @@ def registered(op, inputs, attributes):
     return call, inputs | attributes
 
 
+def cached(b, s, h, d):
+    """The tensors of append_kv."""
+    k = dataclasses.replace(operand(b, s, 1, d), required=True)
+    cache = Array((2, 3, 1, d), bad_ranks=(0, 1, 3, 5), fixed=(0, 1, 2, 3), required=True)
+    slots = dataclasses.replace(ids(b, s), required=True)
+    q = lead(b, s, h, d, bad_dtypes=(*NOT_FLOATS, "float64"))
+    v = dataclasses.replace(k, fixed=(0, 1))
+    return {"q": q, "k": k, "v": v, "k_cache": cache, "v_cache": cache, "slots": slots}
+
+
+def latent(b, s, h, d):
+    """The tensors of split_mla_kv."""
+    table = Array((s, d), bad_ranks=(0, 1, 5), fixed=(0, 1), required=True)
+    kv = lead(b, s, h, d, bad_dtypes=(*NOT_FLOATS, "float64"), fixed=())
+    k_rope = dataclasses.replace(operand(b, s, 1, d), fixed=(0, 1, 2), required=True)
+    return {"kv": kv, "k_rope": k_rope, "cos": table, "sin": table}
+
+
 def public_calls(b, s, h, d):
     """By name: a function, and its arguments."""
     q, k, layer = lead(b, s, h, d), operand(b, s, 1, d), library.RotaryEmbedding(d)
@@ -77,6 +96,7 @@ def public_calls(b, s, h, d):
     scale = Value(1.0, (*NOT_NUMBERS, *NOT_FINITE, 1e39))
     norm = {"eps": Value(1e-6, (*NOT_NUMBERS, *NOT_FINITE, -1e-9)), "scale": scale}
     norm["out_dtype"] = Value(None, ("int8", "float64", 3, ""))
+    qk_norm = {"q_weight": weight, "k_weight": weight, "eps": norm["eps"], "weight_offset": scale}
     by_layer = {"q": q, "k": k, "positions": ids(b, s)}
     by_layer["positions"] = dataclasses.replace(positions(b, s), bad_ranks=(3, 4, 6))
     by_layer["seq_len"] = Value(None, ("2", 2.5, True, -1, 2**70))
@@ -107,12 +127,22 @@ def public_calls(b, s, h, d):
             {"x": lead(b, s, h, d, fixed=(1,)), "cos": trailing, "sin": trailing},
         ),
         "layer": (layer, by_layer | {"inverse": flag}),
+        "layer with weights": (layer, by_layer | qk_norm),
+        "append_kv": (
+            paddle.no_grad()(layer.append_kv),
+            by_layer | cached(b, s, h, d) | qk_norm | {"k_scale": scale, "v_scale": scale},
+        ),
+        "split_mla_kv": (
+            library.split_mla_kv,
+            latent(b, s, h, d) | {"nope_dim": count(1, d + 1), "pairing": choice("half")},
+        ),
         "rotate_": (layer.rotate_, by_layer | {"inverse": flag}),
         "split_qkv": (
             layer.split_qkv,
             {"qkv": lead(b, s, (h + 2) * d, bad_dtypes=narrow), "positions": by_layer["positions"]}
             | {"num_heads": count(h, 0, h + 1), "num_kv_heads": count(1, 0, 2), **norm}
-            | {"q_weight": weight, "k_weight": weight, "packing": choice("grouped")},
+            | {"q_weight": weight, "k_weight": weight, "packing": choice("grouped")}
+            | {"weight_offset": scale},
         ),
         "rms_norm_rope": (
             library.rms_norm_rope,
@@ -198,6 +228,31 @@ def op_calls(b, s, h, d):
             | {"rotary_start": Value(0, (-2, 2, 2**31 - 1)), "inverse": one, "transposed": one},
         )
 
+    offset = {"weight_offset": norm["scale"]}
+    for family in ("layer", "apply"):
+        for operands, normalised in [("q", "q"), ("qk", "k"), ("qk", "qk")]:
+            inputs, attributes = calls[f"fused_rope_{family}_{operands}"]
+            calls[f"fused_rope_{family}_{operands}_norm_{len(normalised)}"] = (
+                {part: inputs[part] for part in operands}
+                | {f"{part}_weight": weight for part in normalised}
+                | inputs,
+                {"normalised": Value(normalised, ("v", "kq", "qkv")), "eps": norm["eps"]}
+                | offset
+                | attributes,
+            )
+    calls["fused_rope_split_mla_kv"] = (
+        latent(b, s, h, d),
+        {"nope_dim": Value(1, (-1, d + 1)), "pairing": choice("half"), "transposed": one},
+    )
+    calls["fused_rope_append_kv"] = (
+        cached(b, s, h, d)
+        | {"q_weight": dataclasses.replace(weight, required=False), "k_weight": absent}
+        | {"frequencies": frequencies, "position_ids": positions(b, s)},
+        rotation
+        | {"head_dim": Value(d, (-2, d + 2)), "eps": norm["eps"], **offset}
+        | {"k_scale": norm["scale"], "v_scale": norm["scale"], "float8": Value("")},
+    )
+
     def count(good):
         return Value(good, (0, -1, -(2**31), 2**31 - 1, good + 2))
 
@@ -210,6 +265,9 @@ def op_calls(b, s, h, d):
             | {"packing": choice("concat"), "normalised": Value(normalised, ("v", "kq", "qkv"))}
             | {"num_heads": count(h), "num_kv_heads": count(1), "head_dim": count(d), **rotation},
         )
+    for weights in (1, 2):
+        inputs, attributes = calls[f"fused_rope_split_qkv_{weights}"]
+        calls[f"fused_rope_split_qkv_offset_{weights}"] = inputs, attributes | offset
     for weights in ({}, {"weight": weight}):
         calls[f"fused_rms_norm_rope_{len(weights)}"] = (
             {"x": Array((b, s, d), bad_dtypes=narrow, required=True), **weights}

@@ -12,7 +12,7 @@ from tests.support.helpers import static_mode
 
 EAGER_CALLS, STATIC_CALLS = 350, 70  # For each function and each op.
 NAMES = [*public_calls(2, 2, 2, 4), *op_calls(2, 2, 2, 4)]
-IN_PLACE = [name for name in NAMES if name.endswith(("rotate_", "_inplace"))]
+IN_PLACE = [name for name in NAMES if name.endswith(("rotate_", "_inplace", "append_kv"))]
 ALSO_CALLED = {"tokens": "num_tokens", "rotary_start": "width", "rotary_dim": "width"}
 ALSO_CALLED["positions"] = "position_ids"  # By a program, once it runs.
 

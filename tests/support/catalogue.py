@@ -13,7 +13,7 @@ import fused_rope_paddle as library
 from fused_rope_paddle import RotaryEmbedding
 from fused_rope_paddle import fused_rotary_position_embedding as drop_in
 from tests.support.helpers import assert_close, sample, tensor, values
-from tests.support.oracle import Applied, RmsNorm, Rotation, Softmax
+from tests.support.oracle import Applied, HeadNorm, MlaSplit, RmsNorm, Rotation, Softmax
 
 X, TABLE, VECTOR, PACKED = (2, 8, 6, 8), (8, 8), (8,), (2, 8, 48)
 SEQ = np.arange(8)
@@ -97,6 +97,38 @@ def by_apply(count, learned):
     return Entry(operands, tables, call, formula)
 
 
+def with_norm(count, normalised, by_tables):
+    layer, names = RotaryEmbedding(8, base=500.5), [f"{part}_weight" for part in normalised]
+
+    def call(*inputs):
+        q, k = (*inputs[:count], None)[:2]
+        norm = dict(zip(names, inputs[count:], strict=False), eps=0.25, weight_offset=1.0)
+        if by_tables:
+            return library.apply_rotary_pos_emb(q, k, *inputs[-2:], 2, **norm)[:count]
+        return layer(q, k, 3, **norm)[:count]
+
+    def formula(*inputs):
+        weights = dict(zip(normalised, inputs[count:], strict=False))
+        rotation = Rotation.by_base(SEQ + 3, 8, "half", 500.5)
+        norms = [HeadNorm(weights.get(part), 0.25, 1.0) for part in "qk"[:count]]
+        operands = [norm.forward(x) for norm, x in zip(norms, inputs, strict=False)]
+        return rotated(Rotation(*inputs[-2:], "half") if by_tables else rotation, *operands)
+
+    variables = (X,) * count + (VECTOR,) * len(normalised)
+    return Entry(variables, ((2, 8, 8),) * 2 * by_tables, call, formula)
+
+
+def by_split_mla_kv():
+    def call(*inputs):
+        return list(library.split_mla_kv(*inputs, nope_dim=2))
+
+    def formula(kv, k_rope, *tables):
+        applied = Applied(*(x[:, None] for x in tables), "adjacent_to_half")
+        return MlaSplit(applied, 2).forward(kv, k_rope)
+
+    return Entry((X, (2, 8, 1, 8)), (TABLE, TABLE), call, formula)
+
+
 def by_rms_norm_rope(weights):
     def formula(x, *rest):
         norm = RmsNorm(rest[0] if weights else 1, 1e-6)
@@ -108,15 +140,20 @@ def by_rms_norm_rope(weights):
     return Entry((X, *[VECTOR] * weights), ((8, 1, 8),) * 2, call, formula)
 
 
-def by_split_qkv(weights):
+def by_split_qkv(weights, offset=0.0):
     layer = RotaryEmbedding(8)
 
     def call(qkv, q_weight=None, k_weight=None):
-        return layer.split_qkv(qkv, 2, 2, q_weight=q_weight, k_weight=k_weight)
+        return layer.split_qkv(
+            qkv, 2, 2, q_weight=q_weight, k_weight=k_weight, weight_offset=offset
+        )
 
     def formula(qkv, q_weight=None, k_weight=None):
         q, k, v = np.split(qkv.reshape(X), 3, axis=2)
-        q, k = RmsNorm(q_weight, 1e-6).forward(q), RmsNorm(k_weight, 1e-6).forward(k)
+        q, k = (
+            HeadNorm(q_weight, offset=offset).forward(q),
+            HeadNorm(k_weight, offset=offset).forward(k),
+        )
         return [*rotated(Rotation.by_base(SEQ, 8, "half"), q, k), v]
 
     return Entry((PACKED, *[VECTOR] * weights), (), call, formula)
@@ -140,6 +177,15 @@ CATALOGUE = {
     **{f"fused_rope_apply_{'qk'[:n]}_learned": by_apply(n, True) for n in (1, 2)},
     **{f"fused_rms_norm_rope_{n}": by_rms_norm_rope(n) for n in (0, 1)},
     **{f"fused_rope_split_qkv_{n}": by_split_qkv(n) for n in (0, 1, 2)},
+    **{f"fused_rope_split_qkv_offset_{n}": by_split_qkv(n, 1.0) for n in (1, 2)},
+    **{
+        f"fused_rope_{family}_{'qk'[:n]}_norm_{len(normalised)}": with_norm(
+            n, normalised, family == "apply"
+        )
+        for family in ("layer", "apply")
+        for n, normalised in [(1, "q"), (2, "k"), (2, "qk")]
+    },
+    "fused_rope_split_mla_kv": by_split_mla_kv(),
     "fused_masked_softmax_dropout": by_softmax(False),
     "fused_biased_softmax_dropout": by_softmax(True),
 }

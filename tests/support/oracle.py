@@ -105,6 +105,42 @@ class RmsNorm:
         return of_x, (g * n).reshape(-1, x.shape[-1]).sum(axis=0)
 
 
+class HeadNorm:
+    """Of [..., heads, head_dim]: each head, or for a weight as long as all of them, together."""
+
+    def __init__(self, weight, eps=1e-6, offset=0.0):
+        self.norm = RmsNorm(None if weight is None else weight + offset, eps)
+
+    def _rows(self, x):
+        return x if self.norm.weight is None else x.reshape(-1, self.norm.weight.size)
+
+    def forward(self, x):
+        return self.norm.forward(self._rows(x)).reshape(x.shape)
+
+    def backward(self, x, g):
+        """The gradients of x and of the weight."""
+        of_x, of_weight = self.norm.backward(self._rows(x), self._rows(g))
+        return of_x.reshape(x.shape), of_weight
+
+
+class MlaSplit:
+    """`applied` rotates the one head that all of k's share."""
+
+    def __init__(self, applied, nope):
+        self.applied, self.nope = applied, nope
+
+    def forward(self, kv, k_rope):
+        shared = np.repeat(self.applied.forward(k_rope), kv.shape[2], axis=2)
+        return [np.concatenate([kv[..., : self.nope], shared], axis=-1), kv[..., self.nope :]]
+
+    def backward(self, of_k, of_v):
+        summed = of_k[..., self.nope :].sum(axis=2, keepdims=True)
+        return [
+            np.concatenate([of_k[..., : self.nope], of_v], axis=-1),
+            self.applied.backward(summed),
+        ]
+
+
 def pack(q, k, v, packing):
     groups = k.shape[2] if packing == "grouped" else 1
     parts = [x.reshape(*x.shape[:2], groups, x.shape[2] // groups * x.shape[3]) for x in (q, k, v)]

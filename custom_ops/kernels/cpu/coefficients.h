@@ -75,7 +75,6 @@ class Coefficients {
     if (angles_.source == AngleSource::kCosSin) {
       Read(angles_.cos, token, own_.data());
       Read(angles_.sin, token, partner_.data());
-      for (int i = 0; angles_.negates_sin && i < 2 * pairs_; ++i) partner_[i] = -partner_[i];
     } else if (angles_.source == AngleSource::kRadians) {
       Read(angles_.radians, token, own_.data());
       for (int i = 0; i < 2 * pairs_; ++i) CosSin(own_[i], 1, own_[i], partner_[i]);
@@ -84,7 +83,7 @@ class Coefficients {
     }
     for (int i = 0; i < pairs_; ++i) {
       Real &a = partner_[Layout::A(i)], &b = partner_[Layout::B(i, pairs_)];
-      a = -a;
+      angles_.negates_sin ? b = -b : a = -a;
       if (transposed) std::swap(a, b);
     }
   }
@@ -105,6 +104,13 @@ class Coefficients {
       Assign(out[PairLayout<kOut>::A(pair) * out_step], a * own[i] + b * partner[i]);
       Assign(out[PairLayout<kOut>::B(pair, pairs) * out_step], b * own[j] + a * partner[j]);
     }
+  }
+
+  // From one contiguous window to another, with RotateParams::from_adjacent.
+  void Apply(const Real* in, Real* out, bool from_adjacent, bool transposed) const {
+    if (!from_adjacent) return Apply(in, UnitStep{}, out, UnitStep{});
+    transposed ? Apply<kPairing, Pairing::kAdjacent>(in, UnitStep{}, out, UnitStep{})
+               : Apply<Pairing::kAdjacent, kPairing>(in, UnitStep{}, out, UnitStep{});
   }
 
  private:

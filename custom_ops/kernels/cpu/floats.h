@@ -35,16 +35,33 @@ inline float SumOfProducts(const Floats& a, const Floats& b) {
   return Reduce(a.size(), 0, [&](size_t i) { return a[i] * b[i]; }, std::plus{});
 }
 
+// `step` is the stride of the elements. The loops for a step of 1 vectorise.
+template <typename T>
+void WidenStrided(const void* from, int64_t offset, int64_t step, float* to, int64_t count) {
+  const T* elements = static_cast<const T*>(from) + offset;
+  const auto each = [&](auto by) {
+    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<float>(elements[i * by]);
+  };
+  step == 1 ? each(std::integral_constant<int64_t, 1>{}) : each(step);
+}
+
+template <typename T>
+void NarrowStrided(const float* from, int64_t count, void* to, int64_t offset, int64_t step) {
+  T* elements = static_cast<T*>(to) + offset;
+  const auto each = [&](auto by) {
+    for (int64_t i = 0; i < count; ++i) Assign(elements[i * by], from[i]);
+  };
+  step == 1 ? each(std::integral_constant<int64_t, 1>{}) : each(step);
+}
+
 template <typename T>
 void Widen(const void* from, int64_t offset, Floats& to) {
-  const T* elements = static_cast<const T*>(from) + offset;
-  for (size_t i = 0; i < to.size(); ++i) to[i] = static_cast<float>(elements[i]);
+  WidenStrided<T>(from, offset, 1, to.data(), to.size());
 }
 
 template <typename T>
 void Narrow(const Floats& from, void* to, int64_t offset) {
-  T* elements = static_cast<T*>(to) + offset;
-  for (size_t i = 0; i < from.size(); ++i) Assign(elements[i], from[i]);
+  NarrowStrided<T>(from.data(), from.size(), to, offset, 1);
 }
 
 }  // namespace fused_rope::cpu

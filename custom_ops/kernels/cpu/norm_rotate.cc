@@ -16,6 +16,15 @@ constexpr int64_t kMaxRuns = 64;
 
 float MeanOfProducts(const Floats& a, const Floats& b) { return SumOfProducts(a, b) / a.size(); }
 
+// What is normalised together: one head, or all of a part's heads of one token.
+struct Unit {
+  int which;
+  const Part& part;
+  Token token;
+  int first_head;
+  int heads;
+};
+
 // One thread's work on a run of tokens.
 template <typename T, Pairing kPairing>
 class Worker {
@@ -23,76 +32,108 @@ class Worker {
   Worker(const NormRotateParams& params, const std::vector<double>& frequencies)
       : params_(params),
         coefficients_(params.angles, frequencies, params.rotary_dim / 2),
-        x_(params.head_dim),
-        u_(params.head_dim),
-        weighted_(params.head_dim) {
+        window_(params.rotary_dim) {
     for (int i = 0; i < kMaxParts; ++i) {
       const Part& part = params.parts[i];
-      weights_[i].assign(params.head_dim, 1);
-      if (part.weight) (part.weight_is_wide ? Widen<float> : Widen<T>)(part.weight, 0, weights_[i]);
+      weights_[i].assign(part.WeightSize(), 1);
+      if (!part.weight) continue;
+      part.weight_is_wide ? Widen<float>(part.weight, 0, weights_[i])
+                          : Widen<T>(part.weight, 0, weights_[i]);
+      for (float& weight : weights_[i]) weight += params.weight_offset;
     }
   }
 
   void Forward(int64_t begin, int64_t end) {
-    ForEachHead(begin, end, false, [&](int which, int64_t in_y, int64_t, float inverse_rms) {
-      const Part& part = params_.parts[which];
-      const float factor = params_.scale * inverse_rms;
-      for (size_t i = 0; i < x_.size(); ++i) u_[i] = x_[i] * factor * weights_[which][i];
-      if (part.rotates) Rotate(u_);
-      params_.float8_out ? Narrow<Float8>(u_, part.y, in_y) : Narrow<T>(u_, part.y, in_y);
+    ForEachUnit(begin, end, false, [&](Unit unit, float inverse_rms) {
+      const Destination& y = unit.part.y;
+      if (y.is_paged) {
+        const int64_t slot = params_.paging.SlotOf(unit.token);
+        if (!params_.paging.Holds(slot)) return;
+        unit.token = params_.paging.RowOf(slot);
+      }
+      const float factor = unit.part.scale * inverse_rms;
+      for (size_t i = 0; i < x_.size(); ++i) x_[i] = x_[i] * factor * weights_[unit.which][i];
+      Rotate(unit, x_, false);
+      y.is_float8 ? Write<Float8>(unit, x_, y.data, y.strides)
+                  : Write<T>(unit, x_, y.data, y.strides);
     });
   }
 
-  // Adds to `partial`, which is [kWeightedParts, head_dim].
-  void Backward(int64_t begin, int64_t end, float* partial) {
-    ForEachHead(begin, end, true, [&](int which, int64_t in_y, int64_t in_x, float inverse_rms) {
-      const Part& part = params_.parts[which];
+  // Adds to `partials`.
+  void Backward(int64_t begin, int64_t end, float* partials) {
+    ForEachUnit(begin, end, true, [&](const Unit& unit, float inverse_rms) {
+      const Part& part = unit.part;
       const size_t size = x_.size();
-      Widen<T>(part.y, in_y, u_);
-      if (part.rotates) Rotate(u_);
-      const float factor = params_.scale * inverse_rms;
-      for (size_t i = 0; i < size; ++i) weighted_[i] = factor * u_[i] * weights_[which][i];
-      if (part.normalises) {
+      Read(unit, part.y.data, part.y.strides, u_);
+      Rotate(unit, u_, true);
+      const float factor = part.scale * inverse_rms;
+      weighted_.resize(size);
+      for (size_t i = 0; i < size; ++i) weighted_[i] = factor * u_[i] * weights_[unit.which][i];
+      if (part.norm != Norm::kNone) {
         const float along_x = MeanOfProducts(weighted_, x_) * inverse_rms * inverse_rms;
         for (size_t i = 0; i < size; ++i) weighted_[i] -= along_x * x_[i];
       }
-      Narrow<T>(weighted_, params_.x_gradient, in_x);
+      Write<T>(unit, weighted_, part.x_gradient, part.x_gradient_strides);
       if (!part.weight) return;
-      for (size_t i = 0; i < size; ++i) partial[which * size + i] += factor * u_[i] * x_[i];
+      float* sums = partials + params_.PartialsStart(unit.which);
+      for (size_t i = 0; i < size; ++i) sums[i] += factor * u_[i] * x_[i];
     });
   }
 
  private:
-  // Calls `body` with the head in x_.
+  // Calls `body` with the unit in x_.
   template <typename Body>
-  void ForEachHead(int64_t begin, int64_t end, bool transposed, Body&& body) {
+  void ForEachUnit(int64_t begin, int64_t end, bool transposed, Body&& body) {
     for (int64_t index = begin; index < end; ++index) {
       const Token token = TokenAt(params_, index);
       coefficients_.MoveTo(token, transposed);
       for (int which = 0; which < kMaxParts; ++which) {
         const Part& part = params_.parts[which];
-        for (int head = 0; head < part.heads; ++head) {
-          const auto offset = [&](const GroupedStrides& strides) {
-            return strides.OfToken(token) + strides.OfHead(head, part.heads_per_group);
-          };
-          const int64_t in_x = part.x_start + offset(part.x_strides);
-          Widen<T>(params_.x, in_x, x_);
-          body(which, offset(part.y_strides), in_x,
-               part.normalises ? 1 / std::sqrt(MeanOfProducts(x_, x_) + params_.eps) : 1);
+        const int heads = part.norm == Norm::kAcrossHeads ? part.heads : 1;
+        for (int head = 0; head < part.heads; head += heads) {
+          const Unit unit{which, part, token, head, heads};
+          Read(unit, part.x, part.x_strides, x_);
+          const bool normalises = part.norm != Norm::kNone;
+          body(unit, normalises ? 1 / std::sqrt(MeanOfProducts(x_, x_) + params_.eps) : 1);
         }
       }
     }
   }
 
-  void Rotate(Floats& values) const {
-    float* window = values.data() + params_.rotary_start;
-    coefficients_.Apply(window, UnitStep{}, window, UnitStep{});
+  static int64_t OffsetOf(const Unit& unit, int head, const GroupedStrides& strides) {
+    return strides.OfToken(unit.token) +
+           strides.OfHead(unit.first_head + head, unit.part.heads_per_group);
+  }
+
+  static void Read(const Unit& unit, const void* from, const GroupedStrides& strides, Floats& to) {
+    const int width = unit.part.width;
+    to.resize(unit.heads * width);
+    for (int i = 0; i < unit.heads; ++i) {
+      WidenStrided<T>(from, OffsetOf(unit, i, strides), strides.element, &to[i * width], width);
+    }
+  }
+
+  template <typename To>
+  static void Write(const Unit& unit, const Floats& from, void* to, const GroupedStrides& strides) {
+    const int width = unit.part.width;
+    for (int i = 0; i < unit.heads; ++i) {
+      NarrowStrided<To>(&from[i * width], width, to, OffsetOf(unit, i, strides), strides.element);
+    }
+  }
+
+  void Rotate(const Unit& unit, Floats& values, bool transposed) {
+    for (int i = 0; unit.part.rotates && i < unit.heads; ++i) {
+      float* window = &values[i * params_.head_dim + params_.rotary_start];
+      const bool reorders = params_.from_adjacent;  // Which cannot be done in place.
+      if (reorders) std::copy_n(window, window_.size(), window_.data());
+      coefficients_.Apply(reorders ? window_.data() : window, window, reorders, transposed);
+    }
   }
 
   const NormRotateParams& params_;
   Coefficients<T, kPairing> coefficients_;
   std::array<Floats, kMaxParts> weights_;
-  Floats x_, u_, weighted_;
+  Floats x_, u_, weighted_, window_;
 };
 
 // Calls `body` with the TypeTags of the data and of its Worker.
@@ -106,9 +147,9 @@ void WithWorker(const NormRotateParams& params, Body&& body) {
 }
 
 int64_t TokenBytes(const NormRotateParams& params) {
-  int64_t heads = 0;
-  for (const Part& part : params.parts) heads += part.heads;
-  return heads * params.head_dim * sizeof(float);
+  int64_t elements = 0;
+  for (const Part& part : params.parts) elements += int64_t{part.heads} * part.width;
+  return elements * sizeof(float);
 }
 
 }  // namespace
@@ -125,7 +166,7 @@ void NormRotate(const NormRotateParams& params) {
 void NormRotateBackward(const NormRotateParams& params, const Scratch& scratch) {
   const std::vector<double> frequencies = FrequenciesOf(params.angles, params.rotary_dim / 2);
   const int64_t tokens = params.batch * params.seq, runs = std::min(tokens, kMaxRuns);
-  const int64_t run_size = params.HasWeights() ? kWeightedParts * params.head_dim : 0;
+  const int64_t run_size = params.HasWeights() ? params.PartialsSize() : 0;
   float* partials = scratch(runs * run_size);
   std::fill_n(partials, runs * run_size, 0);
   WithWorker(params, [&](auto data, auto worker_type) {
@@ -138,13 +179,14 @@ void NormRotateBackward(const NormRotateParams& params, const Scratch& scratch) 
     for (int which = 0; which < kWeightedParts; ++which) {
       const Part& part = params.parts[which];
       if (!part.weight) continue;
-      Floats sum(params.head_dim);
+      Floats sum(part.WeightSize());
       for (int64_t run = 0; run < runs; ++run) {
-        const float* partial = partials + run * run_size + which * sum.size();
+        const float* partial = partials + run * run_size + params.PartialsStart(which);
         for (size_t i = 0; i < sum.size(); ++i) sum[i] += partial[i];
       }
       using T = typename decltype(data)::Type;
-      (part.weight_is_wide ? Narrow<float> : Narrow<T>)(sum, part.weight_gradient, 0);
+      part.weight_is_wide ? Narrow<float>(sum, part.weight_gradient, 0)
+                          : Narrow<T>(sum, part.weight_gradient, 0);
     }
   });
 }

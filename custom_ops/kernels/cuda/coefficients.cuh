@@ -127,20 +127,18 @@ class ComputedCoefficients {
         for (int axis = 3; axis < positions.axes; ++axis) {
           radians += positions.RealAt(token, axis) * column[int64_t{axis} * pairs];
         }
-        return Turning(radians, angles.amplitude);
+        return Turning(radians, angles);
       });
       return;
     }
     if (angles.source == AngleSource::kBase) {
       const double position = positions.RealAt(token);
       fill([&](uint32_t pair) {
-        return Turning(position * exp2(pair * angles.log2_ratio), angles.amplitude);
+        return Turning(position * exp2(pair * angles.log2_ratio), angles);
       });
     } else if (angles.source == AngleSource::kFrequencies) {
       const double position = positions.RealAt(token);
-      fill([&](uint32_t pair) {
-        return Turning(position * angles.frequencies[pair], angles.amplitude);
-      });
+      fill([&](uint32_t pair) { return Turning(position * angles.frequencies[pair], angles); });
     } else if (const int64_t position = positions.At(token); !angles.HasRow(position)) {
       fill([](uint32_t) { return Pair{NAN, NAN, NAN, NAN}; });
     } else {
@@ -149,8 +147,8 @@ class ComputedCoefficients {
       fill([&](uint32_t pair) {
         const uint2 columns = SlotLayout<1, Layout::kPairing>::Columns(pair, pairs);
         const auto radians = Slot<Real, 1>::Read(row, columns, table.column_stride);
-        const Pair a = Turning(radians[0], 1);
-        const Pair b = radians[1] == radians[0] ? a : Turning(radians[1], 1);
+        const Pair a = Turning(radians[0], angles);
+        const Pair b = radians[1] == radians[0] ? a : Turning(radians[1], angles);
         return Pair{a.cos_a, a.sin_a, b.cos_b, b.sin_b};
       });
     }
@@ -182,7 +180,7 @@ class ComputedCoefficients {
     return reinterpret_cast<Pair*>(shared_memory)[row * blockDim.x + threadIdx.x];
   }
 
-  __device__ static Pair Turning(double radians, Real amplitude) {
+  __device__ static Pair Turning(double radians, const Angles& angles) {
     const double turns = radians * kTurnsPerRadian;
     const Real half_turns = 2 * static_cast<Real>(turns - rint(turns));
     Real cos, sin;
@@ -191,7 +189,10 @@ class ComputedCoefficients {
     } else {
       sincospi(half_turns, &sin, &cos);
     }
-    return {amplitude * cos, amplitude * sin, amplitude * cos, amplitude * sin};
+    const Real amplitude = angles.amplitude;
+    cos *= amplitude;
+    sin *= angles.negates_sin ? -amplitude : amplitude;
+    return {cos, sin, cos, sin};
   }
 };
 

@@ -19,6 +19,29 @@ __device__ void StoreFloat8(uint8_t* to, const float* values) {
   }
 }
 
+// Unlike a load, it takes no registers until the value is needed.
+__device__ void PrefetchToL1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// `head` is the head's offset in a token of the destination.
+template <typename T, int kWidth>
+__device__ void StoreSlot(const float (&values)[2 * kWidth], const Destination& y,
+                          const Paging& paging, Token token, int64_t head, uint2 elements) {
+  if (y.is_paged) {
+    const int64_t slot = paging.SlotOf(token);
+    if (!paging.Holds(slot)) return;
+    token = paging.RowOf(slot);
+  }
+  const int64_t at = head + y.strides.OfToken(token), step = kWidth == 1 ? y.strides.element : 1;
+  if (y.is_float8) {
+    StoreFloat8<kWidth>(static_cast<uint8_t*>(y.data) + at + elements.x * step, values);
+    StoreFloat8<kWidth>(static_cast<uint8_t*>(y.data) + at + elements.y * step, values + kWidth);
+  } else {
+    Slot<T, kWidth>::Rounded(values).Write(static_cast<T*>(y.data) + at, elements, step);
+  }
+}
+
 // Threads ask L2 for what the threads this much later will read: about half a wave of an H100.
 constexpr int kThreadsAhead = 1 << 16;
 
@@ -26,7 +49,7 @@ constexpr int kThreadsAhead = 1 << 16;
 // with tables of the data's type, and 128 otherwise. No launch has more than kMaxLanes threads.
 template <typename Coefficients, bool kOnePass>
 struct Bounds {
-  static constexpr bool kComputed = Coefficients::kSharedBytesPerSlot > 0;
+  static constexpr bool kComputed = !Coefficients::kReadsTables;
   static constexpr bool kLean = kOnePass && sizeof(Coefficients) <= 4 * kMaxAccessBytes;
   static constexpr int kThreads = kLean && !kComputed ? 576 : kMaxLanes;
   static constexpr int kBlocks = !kLean ? 1 : kComputed ? 3 : 2;
@@ -39,69 +62,74 @@ __global__ void __launch_bounds__((Bounds<Coefficients, kOnePass>::kThreads),
                      const __grid_constant__ NormTiling tiling, uint32_t tokens_ahead) {
   constexpr int kWidth = Layout::kWidth;
   using Data = Slot<T, kWidth>;
-  const SlotMap& slots = tiling.slots;
-  const uint32_t passes = kOnePass ? 1 : tiling.passes;
-  const ElementsOfSlots<Layout, kOnePass> elements_of(slots);
-  const HeadPlace head = HeadPlace::Of(params, tiling);
-  const Part& part = head.part;
-  const uint32_t token_index = tiling.head_groups.Quotient(blockIdx.x) * blockDim.z + threadIdx.z;
+  const Lane<Layout, Coefficients, kOnePass> lane(params, tiling);
+  const Part& part = lane.part;
+  const uint32_t token_index = tiling.row_groups.Quotient(blockIdx.x) * blockDim.z + threadIdx.z;
   const Token token = tiling.tokens.Locate(token_index);
-  const uint32_t rotated_slots = token_index < tiling.tokens.count ? slots.rotated : 0;
-  const uint32_t own_slots = token_index < tiling.tokens.count && head.exists ? slots.count : 0;
-  const T* x = static_cast<const T*>(params.x) + head.in_x + part.x_strides.OfToken(token);
+  const bool has_token = token_index < tiling.tokens.count;
+  // Computed coefficients are the work of all of a token's rows, whether they rotate or not.
+  const uint32_t rotated_slots =
+      has_token && (part.rotates || !Coefficients::kReadsTables) ? tiling.window.rotated : 0;
 
+  const auto head_of = [&](const Item& item) {
+    return lane.HeadIn(static_cast<const T*>(part.x), part.x_strides, item);
+  };
+  const auto read = [&](const Item& item) {
+    if (!has_token || !item.exists) return Data{};
+    return Data::Read(head_of(item) + part.x_strides.OfToken(token), item.elements,
+                      part.x_strides.element);
+  };
+  const auto squares_of = [&](const Data& values, const Item& item) {
+    return SumOverSlot<kWidth>(item.elements, [&](int i) { return values[i] * values[i]; });
+  };
   Coefficients coefficients;
-  Data data{};
-  const auto load = [&](uint32_t slot) {
-    if (slot < rotated_slots) coefficients.Fetch(params.angles, token, slot, slots.pairs);
-    if (slot < own_slots) data = Data::Read(x, elements_of(slot), 1);
-    coefficients.Finish(params.angles, token, slot, slots.pairs, slot < rotated_slots);
+  Data data;
+  const auto load = [&](const Item& item) {
+    const bool rotates = item.slot < rotated_slots;
+    if (rotates) coefficients.Fetch(params.angles, token, item.slot, tiling.window.pairs);
+    data = read(item);
+    coefficients.Finish(params.angles, token, item.slot, tiling.window.pairs, rotates);
   };
-  const auto squares_of = [&](const Data& values, uint32_t slot) {
-    return SumOverSlot<kWidth>(elements_of(slot), [&](int i) { return values[i] * values[i]; });
-  };
-  const auto store = [&](uint32_t slot, float factor) {
-    if (slot >= own_slots) return;
-    const uint2 elements = elements_of(slot);
+  const auto store = [&](const Item& item, float factor) {
+    if (!has_token || !item.exists) return;
     float values[2 * kWidth];
 #pragma unroll
     for (int i = 0; i < 2 * kWidth; ++i) values[i] = data[i] * factor;
-    MultiplyByWeight<T, kWidth>(values, part, elements);
-    if (part.rotates && slot < rotated_slots) RotateValues<Layout, false>(values, coefficients);
-    const int64_t at = head.in_y + part.y_strides.OfToken(token);
-    if (params.float8_out) {
-      StoreFloat8<kWidth>(static_cast<uint8_t*>(part.y) + at + elements.x, values);
-      StoreFloat8<kWidth>(static_cast<uint8_t*>(part.y) + at + elements.y, values + kWidth);
-    } else {
-      Data::Rounded(values).Write(static_cast<T*>(part.y) + at, elements, 1);
-    }
+    lane.template MultiplyByWeight<T>(values, item, params.weight_offset);
+    if (part.rotates && item.slot < rotated_slots)
+      lane.template Rotate<false>(values, coefficients);
+    StoreSlot<T, kWidth>(values, part.y, params.paging, token,
+                         part.y.strides.OfHead(item.head, part.heads_per_group),
+                         lane.OutputElements(item));
   };
 
+  const Item first = lane.At(0);
   AwaitEarlierKernels();
   // Trigonometry delays a thread's stores, so too few loads would be in flight without this.
-  if (Coefficients::kSharedBytesPerSlot > 0 && threadIdx.x < own_slots &&
+  if (!Coefficients::kReadsTables && first.exists &&
       token_index + tokens_ahead < tiling.tokens.count) {
     const Token later = tiling.tokens.Locate(token_index + tokens_ahead);
-    Data::Prefetch(static_cast<const T*>(params.x) + head.in_x + part.x_strides.OfToken(later),
-                   elements_of(threadIdx.x));
+    Data::Prefetch(head_of(first) + part.x_strides.OfToken(later), first.elements);
   }
-  load(threadIdx.x);
-  float squares[] = {squares_of(data, threadIdx.x)};
+  if (part.y.is_paged && has_token) PrefetchToL1(params.paging.AddressOf(token));
+  load(first);
+  float squares[] = {squares_of(data, first)};
 #pragma unroll 1
-  for (uint32_t slot = threadIdx.x + blockDim.x; passes > 1 && slot < own_slots;
-       slot += blockDim.x) {
-    squares[0] += squares_of(Data::Read(x, elements_of(slot), 1), slot);
+  for (uint32_t pass = 1; pass < lane.Passes(); ++pass) {
+    const Item item = lane.At(pass);
+    squares[0] += squares_of(read(item), item);
   }
-  SumOverHead(squares);
-  const float inverse_rms = rsqrtf(__fdividef(squares[0], params.head_dim) + params.eps);
-  const float factor = params.scale * (part.normalises ? inverse_rms : 1);
+  lane.Sum(squares);
+  const float inverse_rms = rsqrtf(squares[0] * tiling.inverse_size[lane.which] + params.eps);
+  const float factor = part.scale * (part.norm == Norm::kNone ? 1 : inverse_rms);
 
-  store(threadIdx.x, factor);
+  store(first, factor);
 #pragma unroll 1
-  for (uint32_t pass = 1; pass < passes; ++pass) {
+  for (uint32_t pass = 1; pass < lane.Passes(); ++pass) {
     __syncthreads();  // The coefficients are about to be overwritten.
-    load(pass * blockDim.x + threadIdx.x);
-    store(pass * blockDim.x + threadIdx.x, factor);
+    const Item item = lane.At(pass);
+    load(item);
+    store(item, factor);
   }
 }
 
@@ -112,11 +140,11 @@ void NormRotate(const NormRotateParams& params, cudaStream_t stream) {
     using Layout = decltype(layout);
     using Coefficients = typename decltype(coefficients)::Type;
     const NormLaunch plan = NormLaunch::Of<Layout, Coefficients>(params);
-    const dim3 grid(plan.tiling.token_groups * plan.head_groups);
+    const dim3 grid(plan.tiling.token_groups * plan.row_groups);
     using T = typename decltype(data)::Type;
-    const auto kernel = plan.tiling.passes == 1 ? NormRotateKernel<T, Layout, Coefficients, true>
-                                                : NormRotateKernel<T, Layout, Coefficients, false>;
-    const uint32_t tokens_ahead = kThreadsAhead / (plan.block.x * plan.block.y) / plan.head_groups;
+    const auto kernel = plan.is_one_pass ? NormRotateKernel<T, Layout, Coefficients, true>
+                                         : NormRotateKernel<T, Layout, Coefficients, false>;
+    const uint32_t tokens_ahead = kThreadsAhead / (plan.block.x * plan.block.y) / plan.row_groups;
     LaunchKernel(kernel, {grid, plan.block, plan.shared_bytes}, stream, params, plan.tiling,
                  tokens_ahead);
   });

@@ -9,12 +9,18 @@
 namespace fused_rope::cuda {
 namespace {
 
-// Adds up the block's sums for its first pass, into its [kWeightedParts, head_dim] of `partial`.
-template <typename Layout>
-__device__ void SumOverBlock(const float (&own)[2 * Layout::kWidth], const NormTiling& tiling,
-                             int head_dim, float* partial) {
-  constexpr int kWidth = Layout::kWidth;
+// Leaves the block's sums for its first pass in its partials. Where each head is normalised by
+// itself, the block's rows share a weight and are added up.
+template <int kWidth, typename Lane>
+__device__ void StorePartials(const float (&own)[2 * kWidth], const Lane& lane, const Item& item,
+                              const NormRotateParams& params, float* partials) {
+  if (lane.SpansHeads()) {
+    float* sums = partials + params.PartialsStart(lane.which) + lane.WeightStart(item);
+    if (item.exists) Slot<float, kWidth>::Rounded(own).Write(sums, item.elements, 1);
+    return;
+  }
   extern __shared__ uint4 shared_memory[];
+  const NormTiling& tiling = lane.tiling;
   const uint32_t rows = blockDim.y * blockDim.z, own_row = threadIdx.z * blockDim.y + threadIdx.y;
   const auto cell = [&](uint32_t row, int i) -> float& {
     return reinterpret_cast<float*>(shared_memory)[(i * rows + row) * blockDim.x + threadIdx.x];
@@ -22,153 +28,177 @@ __device__ void SumOverBlock(const float (&own)[2 * Layout::kWidth], const NormT
 #pragma unroll
   for (int i = 0; i < 2 * kWidth; ++i) cell(own_row, i) = own[i];
   __syncthreads();
-  if (threadIdx.x >= tiling.slots.count) return;
-  const uint2 elements = tiling.slots.Elements<Layout>(threadIdx.x);
+  if (threadIdx.x >= tiling.window.count) return;
+  const uint2 elements = item.elements;
   const int distinct = elements.x == elements.y ? kWidth : 2 * kWidth;
   for (int i = own_row; i < distinct; i += rows) {
     float first = 0, second = 0;
     for (uint32_t z = 0; z < blockDim.z; ++z) {
       for (uint32_t y = 0; y < blockDim.y; ++y) {
-        (tiling.PartOf(tiling.HeadOf(y)) == 0 ? first : second) += cell(z * blockDim.y + y, i);
+        (tiling.PartOf(tiling.RowOf(y)) == 0 ? first : second) += cell(z * blockDim.y + y, i);
       }
     }
     const uint32_t element = i < kWidth ? elements.x + i : elements.y + i - kWidth;
-    partial[element] = first;
-    partial[head_dim + element] = second;
+    partials[element] = first;
+    partials[params.PartialsStart(1) + element] = second;
   }
 }
 
 template <typename T, typename Layout, typename Coefficients, bool kOnePass>
 __global__ void __launch_bounds__(kMaxLanes)
     BackwardKernel(const __grid_constant__ NormRotateParams params,
-                   const __grid_constant__ NormTiling tiling, float* partials) {
+                   const __grid_constant__ NormTiling tiling, float* all_partials) {
   constexpr int kWidth = Layout::kWidth, kCount = 2 * kWidth;
   using Data = Slot<T, kWidth>;
-  const SlotMap& slots = tiling.slots;
-  const uint32_t passes = kOnePass ? 1 : tiling.passes;
-  const ElementsOfSlots<Layout, kOnePass> elements_of(slots);
-  const HeadPlace head = HeadPlace::Of(params, tiling);
-  const Part& part = head.part;
-  const int64_t partial_start = int64_t{blockIdx.x} * kWeightedParts * params.head_dim;
+  const Lane<Layout, Coefficients, kOnePass> lane(params, tiling);
+  const Part& part = lane.part;
+  const bool normalises = part.norm != Norm::kNone;
+  const Item first = lane.At(0);
+  const auto item_of = [&](uint32_t pass) { return kOnePass ? first : lane.At(pass); };
+  const auto x_of = [&](const Item& item, Token token) {
+    return lane.HeadIn(static_cast<const T*>(part.x), part.x_strides, item) +
+           part.x_strides.OfToken(token);
+  };
+  const auto gradient_of = [&](const Item& item, Token token) {
+    return lane.HeadIn(static_cast<const T*>(part.y.data), part.y.strides, item) +
+           part.y.strides.OfToken(token);
+  };
+  const auto partials = [&] { return all_partials + int64_t{blockIdx.x} * params.PartialsSize(); };
+  const uint32_t groups_at_once = tiling.row_groups.Quotient(gridDim.x);
   float weight_gradient[kCount] = {};
 
   AwaitEarlierKernels();
-  for (uint32_t group = tiling.head_groups.Quotient(blockIdx.x); group < tiling.token_groups;
-       group += tiling.head_groups.Quotient(gridDim.x)) {
+  for (uint32_t group = tiling.row_groups.Quotient(blockIdx.x); group < tiling.token_groups;
+       group += groups_at_once) {
     const uint32_t token_index = group * blockDim.z + threadIdx.z;
     const Token token = tiling.tokens.Locate(token_index);
-    const uint32_t rotated_slots = token_index < tiling.tokens.count ? slots.rotated : 0;
-    const uint32_t own_slots = token_index < tiling.tokens.count && head.exists ? slots.count : 0;
-    const int64_t in_x = head.in_x + part.x_strides.OfToken(token);
-    const int64_t in_y = head.in_y + part.y_strides.OfToken(token);
+    const bool has_token = token_index < tiling.tokens.count;
+    const uint32_t rotated_slots = has_token ? tiling.window.rotated : 0;
 
     // The sums take the registers that more loads in flight would need.
-    const uint32_t next_index = token_index + tiling.head_groups.Quotient(gridDim.x) * blockDim.z;
-    if (threadIdx.x < own_slots && next_index < tiling.tokens.count) {
+    const uint32_t next_index = token_index + groups_at_once * blockDim.z;
+    if (first.exists && next_index < tiling.tokens.count) {
       const Token next = tiling.tokens.Locate(next_index);
-      const uint2 elements = elements_of(threadIdx.x);
-      const auto prefetch = [&](const void* data, int64_t at) {
-        Data::Prefetch(static_cast<const T*>(data) + at, elements);
-      };
-      prefetch(part.y, head.in_y + part.y_strides.OfToken(next));
-      if (part.normalises) prefetch(params.x, head.in_x + part.x_strides.OfToken(next));
+      Data::Prefetch(gradient_of(first, next), first.elements);
+      if (normalises) Data::Prefetch(x_of(first, next), first.elements);
     }
 
     Data x;
     float u[kCount], weighted[kCount];  // Both without the scale.
-    const auto load = [&](uint32_t slot) {
-      const uint2 elements = elements_of(slot);
+    const auto load = [&](const Item& item) {
+      const bool exists = has_token && item.exists, rotates = item.slot < rotated_slots;
       Coefficients coefficients;
       Data gradient{};
       x = {};
-      if (slot < rotated_slots) coefficients.Fetch(params.angles, token, slot, slots.pairs);
-      if (slot < own_slots) {
-        gradient = Data::Read(static_cast<const T*>(part.y) + in_y, elements, 1);
+      if (rotates) coefficients.Fetch(params.angles, token, item.slot, tiling.window.pairs);
+      if (exists) {
+        gradient =
+            Data::Read(gradient_of(item, token), lane.OutputElements(item), part.y.strides.element);
       }
-      if (slot < own_slots && part.normalises) {
-        x = Data::Read(static_cast<const T*>(params.x) + in_x, elements, 1);
-      }
-      coefficients.Finish(params.angles, token, slot, slots.pairs, slot < rotated_slots);
+      if (exists && normalises)
+        x = Data::Read(x_of(item, token), item.elements, part.x_strides.element);
+      coefficients.Finish(params.angles, token, item.slot, tiling.window.pairs, rotates);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) u[i] = gradient[i];
-      if (part.rotates && slot < rotated_slots) RotateValues<Layout, true>(u, coefficients);
+      if (part.rotates && rotates) lane.template Rotate<true>(u, coefficients);
       memcpy(weighted, u, sizeof(u));
-      if (slot < own_slots) MultiplyByWeight<T, kWidth>(weighted, part, elements);
+      if (exists) lane.template MultiplyByWeight<T>(weighted, item, params.weight_offset);
     };
 
     // Last pass first, which leaves the first in registers.
     float sums[2] = {};
 #pragma unroll 1
-    for (uint32_t pass = passes; pass-- > 0;) {
-      const uint32_t slot = pass * blockDim.x + threadIdx.x;
-      load(slot);
-      const uint2 elements = elements_of(slot);
-      sums[0] += SumOverSlot<kWidth>(elements, [&](int i) { return x[i] * x[i]; });
-      sums[1] += SumOverSlot<kWidth>(elements, [&](int i) { return x[i] * weighted[i]; });
+    for (uint32_t pass = lane.Passes(); pass-- > 0;) {
+      const Item item = item_of(pass);
+      load(item);
+      sums[0] += SumOverSlot<kWidth>(item.elements, [&](int i) { return x[i] * x[i]; });
+      sums[1] += SumOverSlot<kWidth>(item.elements, [&](int i) { return x[i] * weighted[i]; });
       if (pass > 0) __syncthreads();
     }
-    SumOverHead(sums);
-    const float per_element = __frcp_rn(params.head_dim);
-    const float inverse_rms = part.normalises ? rsqrtf(sums[0] * per_element + params.eps) : 1;
-    const float factor = params.scale * inverse_rms;
-    const float along_x = part.normalises ? sums[1] * per_element * inverse_rms * inverse_rms : 0;
+    lane.Sum(sums);
+    const float per_element = tiling.inverse_size[lane.which];
+    const float inverse_rms = normalises ? rsqrtf(sums[0] * per_element + params.eps) : 1;
+    const float factor = part.scale * inverse_rms;
+    const float along_x = normalises ? sums[1] * per_element * inverse_rms * inverse_rms : 0;
 
-    const auto store = [&](uint32_t slot) {
+    const auto store = [&](const Item& item) {
       float values[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = factor * (weighted[i] - along_x * x[i]);
-      Data::Rounded(values).Write(static_cast<T*>(params.x_gradient) + in_x, elements_of(slot), 1);
+      const GroupedStrides& strides = part.x_gradient_strides;
+      T* head = lane.HeadIn(static_cast<T*>(part.x_gradient), strides, item);
+      Data::Rounded(values).Write(head + strides.OfToken(token), item.elements, strides.element);
     };
-    if (threadIdx.x < own_slots) store(threadIdx.x);
-    if (threadIdx.x < own_slots && part.weight) {
+    if (has_token && first.exists) store(first);
+    if (has_token && first.exists && part.weight) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) weight_gradient[i] += factor * u[i] * x[i];
     }
 #pragma unroll 1
-    for (uint32_t pass = 1; pass < passes; ++pass) {
-      const uint32_t slot = pass * blockDim.x + threadIdx.x;
+    for (uint32_t pass = 1; pass < lane.Passes(); ++pass) {
+      const Item item = item_of(pass);
       __syncthreads();
-      load(slot);
-      if (slot >= own_slots) continue;
-      store(slot);
+      load(item);
+      if (!has_token || !item.exists) continue;
+      store(item);
       if (!part.weight) continue;
-      // A block with several passes has one head, so these sums are this thread's alone.
-      float* sum = partials + partial_start + (&part - params.parts) * params.head_dim;
-      const uint2 elements = elements_of(slot);
-      const auto so_far = Slot<float, kWidth>::Read(sum, elements, 1);
+      // A block with several passes normalises one thing, so these sums are this thread's alone.
+      float* sum = partials() + params.PartialsStart(lane.which) + lane.WeightStart(item);
+      const auto so_far = Slot<float, kWidth>::Read(sum, item.elements, 1);
 #pragma unroll
       for (int i = 0; i < kCount; ++i) u[i] = so_far[i] + factor * u[i] * x[i];
-      Slot<float, kWidth>::Rounded(u).Write(sum, elements, 1);
+      Slot<float, kWidth>::Rounded(u).Write(sum, item.elements, 1);
     }
     // Before shared memory is written again.
-    if (Coefficients::kSharedBytesPerSlot > 0 || blockDim.x > kWarpThreads) __syncthreads();
+    if (!Coefficients::kReadsTables || lane.Sharers() > kWarpThreads) __syncthreads();
   }
-  if (partials)
-    SumOverBlock<Layout>(weight_gradient, tiling, params.head_dim, partials + partial_start);
+  if (all_partials) StorePartials<kWidth>(weight_gradient, lane, first, params, partials());
 }
 
 constexpr int kSumElements = 8;
 constexpr int kSumLanes = 64;
 
+// Which blocks left partial sums for each weight: of every `row_groups`, `groups` from the `first`.
+struct Contributors {
+  uint32_t row_groups;
+  uint32_t first[kWeightedParts];
+  Divider groups[kWeightedParts];
+  uint32_t count[kWeightedParts];
+
+  static Contributors Of(const NormLaunch& plan, int blocks) {
+    Contributors all{static_cast<uint32_t>(plan.row_groups)};
+    for (int i = 0; i < kWeightedParts; ++i) {
+      all.first[i] = plan.tiling.first_row[i] / plan.block.y;
+      const uint32_t groups = CeilDiv(plan.tiling.first_row[i + 1], plan.block.y) - all.first[i];
+      all.groups[i] = Divider(std::max(groups, 1u));
+      all.count[i] = blocks / plan.row_groups * groups;
+    }
+    return all;
+  }
+
+  __device__ int64_t Block(int part, uint32_t i) const {
+    return groups[part].Quotient(i) * row_groups + first[part] + groups[part].Remainder(i);
+  }
+};
+
 // The grid is [groups of elements, kWeightedParts].
 template <typename T>
 __global__ void SumPartialsKernel(const __grid_constant__ NormRotateParams params, float* partials,
-                                  int blocks) {
+                                  const __grid_constant__ Contributors contributors) {
   __shared__ float sums[kSumLanes][kSumElements];
-  const Part& part = params.parts[blockIdx.y];
-  const int element = blockIdx.x * kSumElements + threadIdx.x;
+  const int which = blockIdx.y, element = blockIdx.x * kSumElements + threadIdx.x;
+  const Part& part = params.parts[which];
+  const bool exists = part.weight && element < part.WeightSize();
+  const float* own = partials + params.PartialsStart(which) + element;
   AwaitEarlierKernels();
-  if (!part.weight) return;
   float sum = 0;
-  if (element < params.head_dim) {
 #pragma unroll 8
-    for (int block = threadIdx.y; block < blocks; block += kSumLanes) {
-      sum += partials[(int64_t{block} * kWeightedParts + blockIdx.y) * params.head_dim + element];
-    }
+  for (uint32_t i = threadIdx.y; i < (exists ? contributors.count[which] : 0); i += kSumLanes) {
+    sum += own[contributors.Block(which, i) * params.PartialsSize()];
   }
   sums[threadIdx.y][threadIdx.x] = sum;
   __syncthreads();
-  if (threadIdx.y > 0 || element >= params.head_dim) return;
+  if (threadIdx.y > 0 || !exists) return;
   for (int lane = 1; lane < kSumLanes; ++lane) sum += sums[lane][threadIdx.x];
   if (part.weight_is_wide) {
     static_cast<float*>(part.weight_gradient)[element] = sum;
@@ -190,27 +220,30 @@ int BlocksInOneWave(Kernel kernel, int threads, size_t shared_bytes) {
 
 template <typename T, typename Layout, typename Coefficients>
 void Launch(const NormRotateParams& params, const Scratch& scratch, cudaStream_t stream) {
-  auto [tiling, block, head_groups, shared_bytes] = NormLaunch::Of<Layout, Coefficients>(params);
-  const auto kernel = tiling.passes == 1 ? BackwardKernel<T, Layout, Coefficients, true>
-                                         : BackwardKernel<T, Layout, Coefficients, false>;
-  int blocks = tiling.token_groups * head_groups;
+  const NormLaunch plan = NormLaunch::Of<Layout, Coefficients>(params);
+  const auto kernel = plan.is_one_pass ? BackwardKernel<T, Layout, Coefficients, true>
+                                       : BackwardKernel<T, Layout, Coefficients, false>;
+  int blocks = plan.tiling.token_groups * plan.row_groups;
+  size_t shared_bytes = plan.shared_bytes;
   float* partials = nullptr;
   if (params.HasWeights()) {
-    const int threads = block.x * block.y * block.z;
+    const int threads = plan.block.x * plan.block.y * plan.block.z;
     shared_bytes = std::max(shared_bytes, threads * 2 * Layout::kWidth * sizeof(float));
     const int wave = BlocksInOneWave(kernel, threads, shared_bytes);
-    blocks = std::clamp(wave / head_groups * head_groups, head_groups, blocks);
-    const int64_t count = int64_t{blocks} * kWeightedParts * params.head_dim;
+    blocks = std::clamp(wave / plan.row_groups * plan.row_groups, plan.row_groups, blocks);
+    const int64_t count = int64_t{blocks} * params.PartialsSize();
     partials = scratch(count);
-    if (tiling.passes > 1) {
+    if (!plan.is_one_pass) {
       Check(cudaMemsetAsync(partials, 0, count * sizeof(float), stream), "write zeros");
     }
   }
-  LaunchKernel(kernel, {dim3(blocks), block, shared_bytes}, stream, params, tiling, partials);
+  LaunchKernel(kernel, {dim3(blocks), plan.block, shared_bytes}, stream, params, plan.tiling,
+               partials);
   if (!partials) return;
-  const dim3 grid(CeilDiv(params.head_dim, kSumElements), kWeightedParts);
+  const int widest = std::max(params.PartialsOf(0), params.PartialsOf(1));
+  const dim3 grid(CeilDiv(widest, kSumElements), kWeightedParts);
   LaunchKernel(SumPartialsKernel<T>, {grid, dim3(kSumElements, kSumLanes), 0}, stream, params,
-               partials, blocks);
+               partials, Contributors::Of(plan, blocks));
 }
 
 }  // namespace

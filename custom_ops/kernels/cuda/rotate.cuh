@@ -1,4 +1,4 @@
-// What the rotation's kernel shares with that of the tables' gradients.
+// The rotation of slots, for every kernel that does one.
 #pragma once
 
 #include <algorithm>
@@ -36,6 +36,21 @@ __device__ void RotateSlots(Slot<T, Layout::kWidth> (&slots)[kHeads],
   }
 #pragma unroll
   for (int h = 0; h < kHeads; ++h) slots[h] = Slot<T, Layout::kWidth>::Rounded(results[h]);
+}
+
+// Likewise for one slot that is already in float32, and stays so.
+template <typename Layout, bool kTransposed, bool kFromAdjacent, typename Coefficients>
+__device__ void RotateValues(float (&values)[2 * Layout::kWidth],
+                             const Coefficients& coefficients) {
+  float results[2 * Layout::kWidth];
+#pragma unroll
+  for (int i = 0; i < Layout::kWidth; ++i) {
+    const int2 in = PairInX < Layout, kFromAdjacent && !kTransposed > (i);
+    const int2 out = PairInX < Layout, kFromAdjacent && kTransposed > (i);
+    coefficients[i].template Rotate<kTransposed>(values[in.x], values[in.y], results[out.x],
+                                                 results[out.y]);
+  }
+  memcpy(values, results, sizeof(values));
 }
 
 template <typename T, int kWidth>

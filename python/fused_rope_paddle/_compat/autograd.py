@@ -20,9 +20,14 @@ def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
     return view
 
 
+def note_change(x: Tensor) -> None:
+    """So that an op that saved x's old values notices."""
+    x._bump_inplace_version()
+
+
 def note_overwritten(x: Tensor, result: Tensor) -> None:
     """`result` is the output of an op that has overwritten x."""
-    x._bump_inplace_version()  # An op that saved the old values must notice.
+    note_change(x)
     if not x.stop_gradient and not result.stop_gradient:
         native.adopt_history(x, result)
 

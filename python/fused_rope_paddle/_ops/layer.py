@@ -12,6 +12,7 @@ from .._arguments import (
     dtype_name,
     is_tensor,
     require_choice,
+    require_finite,
     require_flag,
     require_integer,
     require_tensor,
@@ -19,10 +20,11 @@ from .._arguments import (
 from .._compat.amp import without_amp
 from .._compat.to_static import extent
 from .._layer_settings import Settings
+from .append_kv import AppendKv
 from .dispatch import Attributes, made_once
 from .frequencies import Frequencies
 from .in_place import RotationInPlace
-from .norm import SplitQkv, norm_attributes
+from .norm import SplitQkv, norm_attributes, weight_attributes, with_qk_norm
 from .rotation import Rotation, seq_dim
 
 Positions: TypeAlias = int | Tensor | None
@@ -41,12 +43,22 @@ class LayerOps:
         } | {"amplitude": self.frequencies.spectrum.amplitude}
         self.rotation = made_once(self._rotation)
         self.split_qkv = made_once(self._split_qkv)
+        self.append_kv = made_once(self._append_kv)
 
-    def _rotation(self, has_k: bool, in_place: bool, inverse: bool) -> Rotation:
+    def _rotation(
+        self,
+        has_k: bool,
+        in_place: bool,
+        inverse: bool,
+        normalised: str,
+        eps: float,
+        weight_offset: float,
+    ) -> Rotation:
         name = f"fused_rope_layer_{'qk' if has_k else 'q'}{'_inplace' if in_place else ''}"
+        name, of_norm = with_qk_norm(name, has_k, normalised, eps, weight_offset)
         # Both elements of a pair have the same angle, so the transpose turns the other way.
         attributes = self._attributes | {"transposed": require_flag("inverse", inverse)}
-        return (RotationInPlace if in_place else Rotation)(name, _NAMES, **attributes)
+        return (RotationInPlace if in_place else Rotation)(name, _NAMES, **attributes, **of_norm)
 
     def _split_qkv(
         self,
@@ -57,15 +69,29 @@ class LayerOps:
         eps: float,
         scale: float,
         out_dtype: str,
+        weight_offset: float,
     ) -> SplitQkv:
+        has_offset = require_finite("weight_offset", weight_offset) != 0 and normalised
         return SplitQkv(
-            f"fused_rope_split_qkv_{len(normalised)}",
+            f"fused_rope_split_qkv_{'offset_' if has_offset else ''}{len(normalised)}",
             _NAMES,
             normalised=normalised,
             num_heads=require_integer("num_heads", num_heads, 1),
             num_kv_heads=require_integer("num_kv_heads", num_kv_heads, 1),
             packing=require_choice("packing", packing, ("concat", "grouped")),
             **norm_attributes(eps, scale, out_dtype),
+            **self._attributes,
+            **({"weight_offset": float(weight_offset)} if has_offset else {}),
+        )
+
+    def _append_kv(
+        self, eps: float, weight_offset: float, k_scale: float, v_scale: float
+    ) -> AppendKv:
+        return AppendKv(
+            _NAMES,
+            k_scale=require_finite("k_scale", k_scale),
+            v_scale=require_finite("v_scale", v_scale),
+            **weight_attributes(eps, weight_offset),
             **self._attributes,
         )
 

@@ -1,4 +1,4 @@
-"""The ops that normalise and rotate: custom_ops/ops/rms_norm_rope.cc and split_qkv.cc."""
+"""The ops that normalise and rotate: rms_norm_rope.cc, split_qkv.cc and normalised.h."""
 
 from __future__ import annotations
 
@@ -46,10 +46,44 @@ def packed_seq_dim(layout: str) -> int:
     return seq_dim(layout.replace("h", ""))
 
 
+def given_weights(q_weight: Tensor | None, k_weight: Tensor | None) -> tuple[str, Inputs]:
+    """Whose the weights are, which is the attribute `normalised`, and those that are given."""
+    if k_weight is None:
+        return ("", ()) if q_weight is None else ("q", (q_weight,))
+    return ("k", (k_weight,)) if q_weight is None else ("qk", (q_weight, k_weight))
+
+
+def with_qk_norm(
+    name: str, has_k: bool, normalised: str, eps: float, weight_offset: float
+) -> tuple[str, Attributes]:
+    """The name of the op that is `name` with the norm before it, and the further attributes."""
+    attributes = weight_attributes(eps, weight_offset)
+    if not normalised:
+        return name, {}
+    if "k" in normalised and not has_k:
+        raise ValueError("k_weight must be None without k")
+    return f"{name}_norm_{len(normalised)}", attributes | {"normalised": normalised}
+
+
+def weight_attributes(eps: float, weight_offset: float) -> Attributes:
+    return {
+        "eps": _checked_eps(eps),
+        "weight_offset": require_finite("weight_offset", weight_offset),
+    }
+
+
 def norm_attributes(eps: float, scale: float, out_dtype: str) -> Attributes:
+    return {
+        "eps": _checked_eps(eps),
+        "scale": require_finite("scale", scale),
+        "out_dtype": out_dtype,
+    }
+
+
+def _checked_eps(eps: float) -> float:
     if not 0 <= require_number("eps", eps) < math.inf:
         raise ValueError(f"eps must be finite and not negative, got {eps}")
-    return {"eps": float(eps), "scale": require_finite("scale", scale), "out_dtype": out_dtype}
+    return float(eps)
 
 
 def out_dtype_attribute(name: str, x: Tensor, out_dtype: object) -> str:

@@ -1,0 +1,202 @@
+// Normalises and rotates q and k, and stores k and v in paged caches. Paddle does not know that the
+// caches change, so this is for eager calls on plain tensors only.
+#include <cmath>
+
+#include "custom_ops/ops/parts.h"
+#include "custom_ops/overlap.h"
+
+namespace fused_rope {
+namespace {
+
+enum InputIndex { kQ, kK, kV, kKCache, kVCache, kSlots, kQWeight, kKWeight, kFrequencies, kIds };
+
+constexpr Layout kCacheLayout{"[blocks, page, heads, head_dim]", 4, 0, 1, 2};
+constexpr int64_t kMaxSlots = INT32_MAX;
+
+class AppendKv : public Op {
+ public:
+  Attributes DeclareAttributes() override {
+    return Joined(rotation_.Declare(), {{"head_dim", &head_dim_},
+                                        {"eps", &norm_.eps},
+                                        {"weight_offset", &norm_.weight_offset},
+                                        {"k_scale", &k_scale_},
+                                        {"v_scale", &v_scale_},
+                                        {"float8", &float8_name_}});
+  }
+  size_t AttributesForRule() const override { return 1; }
+
+  Access AccessTo(size_t i) const override {
+    if (i == kKCache || i == kVCache) return Access::kOverwrite;
+    return i == kQWeight || i == kKWeight ? Access::kContiguous : Access::kView;
+  }
+
+  void CheckShapes(const Inputs& inputs) const override {
+    const Layout& layout = rotation_.layout;
+    const Input &q = inputs[kQ], &v = inputs[kV];
+    layout.CheckOperand(q, q);
+    Require(q.shape[-1] == head_dim_ && head_dim_ <= kMaxNormWidth, q.name,
+            " must have the layer's head_dim, ", head_dim_, ", of at most ", kMaxNormWidth,
+            ", got shape ", q.shape);
+    layout.CheckOperand(inputs[kK], q);
+    Input as_wide_as_q = v;  // Which v need not be.
+    if (v.shape.rank() == layout.rank) as_wide_as_q.shape.dims[layout.rank - 1] = head_dim_;
+    layout.CheckOperand(as_wide_as_q, q);
+    Require(v.shape[-1] <= kMaxNormWidth, v.name, " must have at most ", kMaxNormWidth,
+            " elements in a head, got shape ", v.shape);
+    rotation_.CheckShapes(q, AnglesIn(inputs));
+
+    CheckCache(inputs[kKCache], inputs[kK], inputs[kKCache]);
+    CheckCache(inputs[kVCache], v, inputs[kKCache]);
+    const int64_t batch = layout.BatchOf(q.shape), seq = q.shape[layout.seq];
+    const Shape& slots = inputs[kSlots].shape;
+    Require(MayEqual(slots, {{batch, seq}}) || MayEqual(slots, {{batch * seq}}),
+            "slots must have shape [", batch, ", ", seq, "] or [", batch * seq, "], got ", slots);
+    for (const int i : {kQ, kK}) {
+      const Input& weight = inputs[kQWeight + i];
+      if (weight.is_given) CheckWeightShape(weight, inputs[i].shape[layout.heads], head_dim_);
+    }
+  }
+
+  void CheckDTypes(const Inputs& inputs) const override {
+    const Input& q = inputs[kQ];
+    RequireUpToFloat32(q);
+    CheckOperandDTypes(inputs, 3);
+    for (const Input& cache : {inputs[kKCache], inputs[kVCache]}) {
+      Require<TypeError>(cache.dtype == q.dtype || cache.dtype == float8_, cache.name,
+                         " must have q's dtype, ", q.dtype, ", or be float8_e4m3fn, got ",
+                         cache.dtype);
+    }
+    RequireInteger(inputs[kSlots]);
+    for (const Input& weight : {inputs[kQWeight], inputs[kKWeight]}) {
+      if (weight.is_given) CheckWeightDType(weight, q);
+    }
+    CheckAngleDTypes(q, AnglesIn(inputs), /*ids_may_be_real=*/true);
+  }
+
+  Shapes OutputShapes(const Inputs& inputs) const override { return FirstShapes(inputs, 1); }
+
+  Alignment Align(const Inputs& inputs) const override {
+    return {std::vector<Alignment::Labels>(inputs.size()), {{}}};
+  }
+
+  void Launch(const Tensors& inputs, Tensors& outputs, const Device& device) const override {
+    RequireCachesApart(inputs);
+    if (!HasElements({inputs.begin(), inputs.begin() + kKCache})) return;
+    const NormRotateParams params = Plan(inputs, outputs[0]);
+    // Reading a GPU's slots would make the host wait, so there the kernel skips the bad ones.
+    if (!device.is_gpu()) CheckSlots(params);
+    device.Run(params);
+  }
+
+ private:
+  void Parse() override {
+    rotation_.Parse();
+    norm_.Parse();
+    Require(std::isfinite(k_scale_), "k_scale must be finite in float32, got ", k_scale_);
+    Require(std::isfinite(v_scale_), "v_scale must be finite in float32, got ", v_scale_);
+    float8_ = ParseFloat8(float8_name_);
+  }
+
+  template <typename T>
+  static AngleInputs<T> AnglesIn(const std::vector<T>& inputs) {
+    return {nullptr, nullptr, nullptr, IfGiven(inputs[kFrequencies]), IfGiven(inputs[kIds])};
+  }
+
+  void CheckCache(const Input& cache, const Input& x, const Input& first) const {
+    const int64_t heads = x.shape[rotation_.layout.heads];
+    const Shape& shape = cache.shape;
+    Require(shape.rank() == 4 && shape[2] == heads && shape[3] == x.shape[-1], cache.name,
+            " must have shape [blocks, page, ", heads, ", ", x.shape[-1], "], got ", shape);
+    Require(shape[0] == first.shape[0] && shape[1] == first.shape[1], cache.name,
+            " must have the blocks and page of ", first.name, ", ", first.shape, ", got ", shape);
+    Require(shape[1] >= 1 && shape[0] <= kMaxSlots / shape[1], cache.name,
+            " must have pages that are not empty, and at most ", kMaxSlots, " slots, got shape ",
+            shape);
+  }
+
+  void RequireCachesApart(const Tensors& inputs) const {
+    for (const size_t cache : {kKCache, kVCache}) {
+      Require(ElementsAreDistinct(inputs[cache]), names()[cache],
+              " must not overlap itself, got strides [", inputs[cache].strides(), "] for shape ",
+              Shape{inputs[cache].dims()});
+      for (size_t i = 0; i < inputs.size(); ++i) {
+        Require(i == cache || !inputs[i].defined() || ElementsAreDistinct(inputs[cache], inputs[i]),
+                names()[cache], " must not overlap ", names()[i],
+                ", got views that may share memory");
+      }
+    }
+  }
+
+  static void CheckSlots(const NormRotateParams& params) {
+    for (uint32_t batch = 0; batch < params.batch; ++batch) {
+      for (uint32_t seq = 0; seq < params.seq; ++seq) {
+        const int64_t slot = params.paging.SlotOf({batch, seq});
+        Require(slot < params.paging.capacity, "slots must be below ", params.paging.capacity,
+                ", the caches' blocks * page, got ", slot, " at batch ", batch, ", token ", seq);
+      }
+    }
+  }
+
+  static Paging PagingOf(const Tensor& slots, const Tensor& cache, int64_t seq) {
+    const int last = slots.dims().size() - 1;
+    const uint32_t page = cache.dims()[1];
+    return {DataOf(slots),
+            slots.dtype() == DataType::INT64,
+            StrideOf(slots, 0) * (last == 0 ? seq : 1),
+            StrideOf(slots, last),
+            page,
+            static_cast<uint32_t>(cache.dims()[0] * page)};
+  }
+
+  NormRotateParams Plan(const Tensors& inputs, const Tensor& q_out) const {
+    const Layout& layout = rotation_.layout;
+    const Tensor& q = inputs[kQ];
+    const AngleInputs<Tensor> angles = AnglesIn(inputs);
+    NormRotateParams params{};
+    params.dtype = DTypeOf(q);
+    params.batch = layout.BatchOf({q.dims()});
+    params.seq = q.dims()[layout.seq];
+    params.head_dim = head_dim_;
+    params.eps = norm_.eps;
+    params.weight_offset = norm_.weight_offset;
+    params.paging = PagingOf(inputs[kSlots], inputs[kKCache], params.seq);
+    params.pairing = rotation_.pairing;
+    params.rotary_start = rotation_.rotary_start;
+    params.rotary_dim = rotation_.WidthOf(head_dim_, angles);
+    params.angles = rotation_.AnglesOf(q.dtype(), params.rotary_dim, angles);
+    for (const int i : {kQ, kK, kV}) {
+      const Tensor &x = inputs[i], &y = i == kQ ? q_out : inputs[kKCache + i - kK];
+      const Operand operand{DataOf(x), DataOf(y), layout.StridesOf(x),
+                            (i == kQ ? layout : kCacheLayout).StridesOf(y),
+                            static_cast<int>(x.dims()[layout.heads])};
+      Part& part = params.parts[i] = PartOf(operand, x.dims()[layout.rank - 1]);
+      part.rotates = i != kV;
+      part.scale = i == kK ? k_scale_ : i == kV ? v_scale_ : 1;
+      part.y.is_paged = i != kQ;
+      part.y.is_float8 = y.dtype() != q.dtype();
+      if (i != kV && inputs[kQWeight + i].defined())
+        SetWeight(inputs[kQWeight + i], q.dtype(), part);
+    }
+    return params;
+  }
+
+  Rotation rotation_;
+  int head_dim_ = 0;
+  Normalisation norm_;  // The weights that are given say whose they are.
+  float k_scale_ = 1;
+  float v_scale_ = 1;
+  std::string float8_name_;  // For ParseFloat8: the other dtype that a cache may have.
+
+  DataType float8_ = DataType::UNDEFINED;
+};
+
+[[maybe_unused]] const bool kDefined = Define<AppendKv>(
+    {"fused_rope_append_kv",
+     {},
+     {"q", "k", "v", "k_cache", "v_cache", "slots", "q_weight" + kOptional, "k_weight" + kOptional,
+      "frequencies" + kOptional, "position_ids" + kOptional},
+     {"q_out"},
+     kReadsViews});
+
+}  // namespace
+}  // namespace fused_rope
