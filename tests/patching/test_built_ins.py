@@ -1,30 +1,13 @@
-import importlib
-import sys
-
 import pytest
 from paddle.incubate.nn import functional as incubate
 
 import fused_rope_paddle
+from fused_rope_paddle import functional
 from fused_rope_paddle import fused_rotary_position_embedding as ours
 
 BUILT_IN = [incubate.fused_rotary_position_embedding]  # In a list, where patch does not reach.
 FROM_PADDLE = "from paddle.incubate.nn.functional import fused_rotary_position_embedding as rope"
 FROM_US = "from fused_rope_paddle import fused_rotary_position_embedding as rope"
-
-
-@pytest.fixture
-def import_module(tmp_path, monkeypatch):
-    names = []
-
-    def load(source):
-        names.append(f"client{len(names)}")
-        (tmp_path / f"{names[-1]}.py").write_text(source)
-        monkeypatch.syspath_prepend(tmp_path)
-        return importlib.import_module(names[-1])
-
-    yield load
-    for name in names:
-        del sys.modules[name]
 
 
 def test_every_binding_is_replaced_and_restored(import_module):
@@ -53,3 +36,19 @@ def test_an_exception_undoes_it_and_passes():
     with pytest.raises(KeyError), fused_rope_paddle.patch():
         raise KeyError
     assert [incubate.fused_rotary_position_embedding] == BUILT_IN
+
+
+@pytest.mark.skipif(not hasattr(incubate, "fused_partial_rope"), reason="this Paddle has none")
+def test_fused_partial_rope_is_replaced_too(import_module):
+    client = import_module("from paddle.incubate.nn.functional import fused_partial_rope as rope")
+    built_in = client.rope
+    with fused_rope_paddle.patch() as patch:
+        assert client.rope is incubate.fused_partial_rope is functional.fused_partial_rope
+    assert client.rope is incubate.fused_partial_rope is built_in
+    assert f"{incubate.__name__}.fused_partial_rope" in patch.replaced
+
+
+def test_the_report_names_the_built_ins():
+    with fused_rope_paddle.patch() as first, fused_rope_paddle.patch() as second:
+        assert first.replaced[0] == f"{incubate.__name__}.fused_rotary_position_embedding"
+        assert (first.skipped, second.replaced, list(second.skipped)) == ({}, [], first.replaced)

@@ -1,37 +1,40 @@
-"""Points Paddle's incubate function at ours, for code that cannot be edited."""
+"""Puts code that cannot be edited on the fused kernel.
+
+For a model, `search` finds the functions that might be rotations, `checking` runs each beside the
+`conventions`, and `replacement` stands in for those that agree.
+"""
 
 from __future__ import annotations
 
-import inspect
-import sys
-from collections.abc import Iterator
 from types import ModuleType
 
-from paddle.incubate.nn import functional as incubate
+from paddle import nn
 
-from ..functional import fused_rotary_position_embedding
+from .built_ins import replace_built_ins
+from .models import replace_rotations
 
 
 class Patch:
-    """A replacement that is in effect. Leaving it as a context manager undoes it."""
+    """Replacements that are in effect. Leaving it as a context manager undoes them.
 
-    def __init__(self) -> None:
-        self._original = incubate.fused_rotary_position_embedding
-        self._active = self._original is not fused_rotary_position_embedding
-        self._ours_before = set(_bindings_of(fused_rotary_position_embedding))
-        self._replaced = set(_bindings_of(self._original)) if self._active else set()
-        for module, name in self._replaced:
-            _globals_of(module)[name] = fused_rotary_position_embedding
+    Attributes:
+        replaced: The full names of the functions that were replaced.
+        skipped: For each function that was left as it is, its full name and the reason.
+    """
+
+    def __init__(self, target: nn.Layer | ModuleType | None = None) -> None:
+        if target is not None and not isinstance(target, (nn.Layer, ModuleType)):
+            raise TypeError(
+                f"target must be a paddle.nn.Layer, a module or None, got {type(target).__name__}"
+            )
+        changes = replace_built_ins() if target is None else replace_rotations(target)
+        self.replaced: list[str] = changes.replaced
+        self.skipped: dict[str, str] = changes.skipped
+        self._restore = changes.restore
 
     def undo(self) -> None:
-        """Also restores modules that imported the function from Paddle in the meantime."""
-        if not self._active:
-            return
-        self._active = False
-        for binding in set(_bindings_of(fused_rotary_position_embedding)) - self._ours_before:
-            module, name = binding
-            if binding in self._replaced or not _imports_this_package(module):
-                _globals_of(module)[name] = self._original
+        """Also restores modules that imported a replaced function in the meantime."""
+        self._restore.close()
 
     def __enter__(self) -> Patch:
         return self
@@ -39,31 +42,26 @@ class Patch:
     def __exit__(self, *_: object) -> None:
         self.undo()
 
+    def __repr__(self) -> str:
+        lines = [f"Replaced {len(self.replaced)}, skipped {len(self.skipped)}"]
+        lines += [f"  replaced {name}" for name in self.replaced]
+        lines += [f"  skipped  {name}: {reason}" for name, reason in self.skipped.items()]
+        return "\n".join(lines)
 
-def patch() -> Patch:
-    """Replaces the built-in at once, also in modules that imported it already, under any name.
 
-    If it is replaced already, this changes nothing, and neither does undoing it.
+def patch(target: nn.Layer | ModuleType | None = None) -> Patch:
+    """Replaces rotation functions at once, also in modules that imported them, under any name.
+
+    Every model that calls the same functions is affected. A function that is replaced already is
+    skipped, and undoing the second patch leaves the first in effect.
+
+    Args:
+        target: A model or a module, for the rotation functions that its own code uses. Each is
+            replaced only if the fused kernel gives its values and gradients on random inputs.
+            With None, Paddle's `fused_rotary_position_embedding` and `fused_partial_rope`.
+
+    Raises:
+        TypeError: target is none of these.
+        ValueError: target has no function that can be replaced. Nothing has changed.
     """
-    return Patch()
-
-
-def _bindings_of(function: object) -> Iterator[tuple[ModuleType, str]]:
-    for module in list(sys.modules.values()):
-        # Not isinstance or getattr, either of which would make a lazy module load.
-        if issubclass(type(module), ModuleType):
-            names = list(_globals_of(module).items())
-            yield from ((module, name) for name, value in names if value is function)
-
-
-def _globals_of(module: ModuleType) -> dict[str, object]:
-    names: dict[str, object] = object.__getattribute__(module, "__dict__")
-    return names
-
-
-def _imports_this_package(module: ModuleType) -> bool:
-    """If so, it may have asked for our function by name, and keeps it."""
-    try:
-        return __name__.partition(".")[0] in inspect.getsource(module)
-    except (OSError, TypeError):  # It has no source.
-        return False
+    return Patch(target)

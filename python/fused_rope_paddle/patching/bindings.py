@@ -1,0 +1,45 @@
+"""The places that hold a function, and can be made to hold another."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import CellType, ModuleType
+from typing import Any, NamedTuple
+
+
+class Binding(NamedTuple):
+    """An entry of a dictionary, such as a module's globals, of a class, or a closure's cell."""
+
+    holder: dict[Any, Any] | type | CellType
+    key: Any = None
+
+    def get(self) -> object:
+        if isinstance(self.holder, CellType):
+            is_empty = self.holder == CellType()
+            return None if is_empty else self.holder.cell_contents
+        return (self.holder if isinstance(self.holder, dict) else vars(self.holder)).get(self.key)
+
+    def swap(self, old: object, new: object) -> None:
+        """Does nothing unless it holds `old`, so that what others have put there stays."""
+        if self.get() is not old:
+            return
+        if isinstance(self.holder, CellType):
+            self.holder.cell_contents = new
+        elif isinstance(self.holder, dict):
+            self.holder[self.key] = new
+        else:
+            setattr(self.holder, self.key, new)
+
+
+def module_globals_holding(function: object) -> Iterator[tuple[ModuleType, str]]:
+    for module in list(sys.modules.values()):
+        # Not isinstance or getattr, either of which would make a lazy module load.
+        if issubclass(type(module), ModuleType):
+            names = list(globals_of(module).items())
+            yield from ((module, name) for name, value in names if value is function)
+
+
+def globals_of(module: ModuleType) -> dict[str, object]:
+    names: dict[str, object] = object.__getattribute__(module, "__dict__")
+    return names

@@ -1,0 +1,82 @@
+"""Runs a model's function without touching the model, the GPU or the random state."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import inspect
+import random
+from collections.abc import Iterator
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle.base import dygraph, framework
+
+from .._compat.amp import without_amp
+from .refusals import Refusal
+
+_TO_STATIC_GUARD = (
+    "_to_static_mode_guard_" if paddle.version.major == "2" else "to_static_mode_guard"
+)
+_to_static_mode = getattr(dygraph.base, _TO_STATIC_GUARD)
+
+is_checking = contextvars.ContextVar("is_checking", default=False)
+
+
+@contextlib.contextmanager
+def eager_on_cpu(*, gradients: bool) -> Iterator[None]:
+    """Without AMP, and whatever mode the caller is in, to_static included."""
+    token = is_checking.set(True)
+    try:
+        with (
+            _random_state_kept(),
+            _to_static_mode(False),
+            dygraph.guard(paddle.CPUPlace()),
+            paddle.set_grad_enabled(gradients),
+            without_amp(),
+        ):
+            yield
+    finally:
+        is_checking.reset(token)
+
+
+@contextlib.contextmanager
+def scratch_program() -> Iterator[None]:
+    """Ops are recorded in a program that nobody runs."""
+    programs = paddle.static.Program(), paddle.static.Program()
+    with framework._dygraph_guard(None), paddle.static.program_guard(*programs):
+        yield
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    states = paddle.get_rng_state("cpu"), np.random.get_state(), random.getstate()
+    try:
+        yield
+    finally:
+        paddle.set_rng_state(states[0], "cpu")
+        np.random.set_state(states[1])
+        random.setstate(states[2])
+
+
+class StatelessSelf:
+    """Stands in for `self`, with the methods of its class and none of its state.
+
+    A method is replaced for every instance of its class, so it must not depend on any one of them.
+    """
+
+    def __init__(self, owner: type) -> None:
+        vars(self)["_stands_for"] = owner
+
+    def __getattr__(self, name: str) -> Any:
+        found = inspect.getattr_static(self._stands_for, name, None)
+        if isinstance(found, (FunctionType, staticmethod)):
+            return found.__get__(self, type(self))
+        if isinstance(found, classmethod):
+            return found.__func__.__get__(self)
+        raise Refusal(f"it depends on self.{name}, which can differ between layers and calls")
+
+    def __setattr__(self, name: str, _: object) -> None:
+        raise Refusal(f"it sets self.{name}")

@@ -1,0 +1,145 @@
+"""Finds the functions that a model's code can call, by reading it and without running any of it."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from paddle import nn
+from paddle.jit.dy2static.program_translator import StaticFunction
+
+from .bindings import Binding, globals_of
+
+_NOT_MODEL_CODE = {"paddle", "numpy", __name__.partition(".")[0], *sys.stdlib_module_names}
+
+
+class Reference(NamedTuple):
+    """One way in which the model reaches a function."""
+
+    function: Any  # A FunctionType, which as a field mypy would take for a method.
+    name: str  # What it is called there.
+    binding: Binding | None  # None where it cannot be exchanged, as in a functools.partial.
+
+
+def references_from(
+    target: nn.Layer | ModuleType, is_leaf: Callable[[Reference], bool]
+) -> Iterator[Reference]:
+    """Every reference in reach. The code of a function for which `is_leaf` holds is not read."""
+    pending = deque(_in_module(target) if isinstance(target, ModuleType) else _in_model(target))
+    read = set()
+    while pending:
+        reference = pending.popleft()
+        yield reference
+        function = reference.function
+        if function not in read and is_model_code(function) and not is_leaf(reference):
+            read.add(function)
+            pending.extend(_used_by(function))
+
+
+def names_in_reach(function: FunctionType, owner: type) -> set[str]:
+    """The globals and attributes that it and its helpers use. `owner` is the class of `self`."""
+    pending, read = [function], set()
+    while pending:
+        if (function := pending.pop()) not in read and is_model_code(function):
+            read.add(function)
+            pending += [reference.function for reference in _used_by(function, owner)]
+    return {name for function in read for name in _names_in(function.__code__)}
+
+
+def is_model_code(definition: FunctionType | type) -> bool:
+    module = getattr(definition, "__module__", "builtins")  # Some C types have none.
+    return str(module).partition(".")[0] not in _NOT_MODEL_CODE
+
+
+def _in_model(model: nn.Layer) -> Iterator[Reference]:
+    """The methods and attributes of its layers, and of the plain objects that they hold."""
+    layers = model.sublayers(include_self=True)
+    helpers = {id(x): x for layer in layers for x in vars(layer).values() if _is_helper(x)}
+    owners = [*layers, *helpers.values()]
+    for kind in dict.fromkeys(map(type, owners)):
+        yield from _methods(kind)
+    for owner in owners:
+        for name, value in list(vars(owner).items()):
+            yield from _functions_in(value, name, Binding(vars(owner), name))
+
+
+def _in_module(module: ModuleType) -> Iterator[Reference]:
+    for name, value in list(globals_of(module).items()):
+        if issubclass(type(value), type):
+            yield from _methods(value)
+        elif name != "__builtins__":
+            yield from _functions_in(value, name, Binding(globals_of(module), name))
+
+
+def _methods(kind: Any) -> Iterator[Reference]:
+    for base in filter(is_model_code, kind.__mro__):
+        for name, value in vars(base).items():
+            # A constructor names parts that this model may not have. What it kept is an attribute.
+            if name != "__init__":
+                yield from _functions_in(value, name, Binding(base, name))
+
+
+def _used_by(function: FunctionType, owner: type = object) -> Iterator[Reference]:
+    """Python does not record what an attribute belongs to, so each name is tried on each object."""
+    names = _names_in(function.__code__)
+    found = [(name, Binding(function.__globals__, name)) for name in names]
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    found += [(name, Binding(cell)) for name, cell in cells]
+    imported_in_its_body = [sys.modules[name] for name in names if name in sys.modules]
+    objects: list[object] = [owner, *imported_in_its_body]
+    opened: set[int] = set()
+    while found or objects:
+        for name, binding in found:
+            objects.append(value := binding.get())
+            yield from _functions_in(value, name, binding)
+        holders = [holder for x in objects for holder in _attribute_holders(x)]
+        holders = [x for x in holders if id(x) not in opened]
+        opened.update(map(id, holders))
+        found, objects = [(name, Binding(x, name)) for x in holders for name in names], []
+
+    defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    for value in [*defaults, vars(function).get("__wrapped__")]:
+        yield from _functions_in(value, "", None)
+
+
+def _names_in(code: CodeType) -> list[str]:
+    """With those of its inner functions and comprehensions."""
+    inner = (name for x in code.co_consts if isinstance(x, CodeType) for name in _names_in(x))
+    return list(dict.fromkeys([*code.co_names, *inner]))
+
+
+def _attribute_holders(value: Any) -> list[dict[str, Any] | type]:
+    if issubclass(type(value), ModuleType):
+        return [globals_of(value)]
+    if issubclass(type(value), type):
+        return list(filter(is_model_code, value.__mro__))
+    return [vars(value), *_attribute_holders(type(value))] if _is_helper(value) else []
+
+
+def _is_helper(value: object) -> bool:
+    kind = type(value)
+    is_instance = not issubclass(kind, (type, ModuleType)) and kind.__dictoffset__ != 0
+    return is_instance and is_model_code(kind)
+
+
+def _functions_in(value: Any, name: str, binding: Binding | None) -> Iterator[Reference]:
+    # By type and not with isinstance, which would make a lazy object load.
+    kind = type(value)
+    if kind is FunctionType:
+        yield Reference(value, name or value.__name__, binding)
+    elif kind in (staticmethod, classmethod):
+        yield from _functions_in(value.__func__, name, binding)
+    elif kind is MethodType:
+        yield from _functions_in(value.__func__, "", None)
+    elif kind is functools.partial:
+        yield from _functions_in(value.func, "", None)
+    elif issubclass(kind, StaticFunction):
+        yield from _functions_in(value.dygraph_function, "", None)
+    elif kind is dict:  # A registry of implementations.
+        for key, item in list(value.items()):
+            if type(item) is FunctionType:
+                yield Reference(item, item.__name__, Binding(value, key))
