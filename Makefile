@@ -8,9 +8,12 @@ PIP := $(IN_VENV) pip install --quiet
 SOURCES = $(shell find custom_ops spmd_rules benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 SDIST := $(CURDIR)/build/fused_rope_paddle.tar.gz
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
+# Extras of pyproject.toml. Each has an environment, and its tests are tests/peers/test_<peer>*.py.
+PEERS := paddleformers paddlenlp paddlex transformers
+MORE_TESTS_transformers := tests/peers/test_diffusers*.py
 
-.PHONY: build test test-peers test-install test-paddle-2.6 demo generate bench lint format \
-	check-cuda sanitize clean FORCE
+.PHONY: build test test-peers $(PEERS:%=test-%) test-install test-paddle-2.6 demo generate \
+	finetune bench lint format check-cuda sanitize clean FORCE
 
 build: $(VENV)/ready
 	$(IN_VENV) python setup.py --quiet build_ext --inplace
@@ -18,16 +21,21 @@ build: $(VENV)/ready
 test: build
 	$(IN_VENV) python -m pytest $(PYTEST_ARGS)
 
-test-peers:
-	for peer in transformers paddleformers; do \
-		$(MAKE) test VENV=build/$$peer EXTRAS=test,$$peer PYTEST_ARGS=tests/peers/test_$$peer.py || exit; \
-	done
+test-peers: $(PEERS:%=test-%)
+
+# Without plugins, as those of $(VENV) may not suit the versions that a peer brings.
+$(PEERS:%=test-%): test-%: build build/peers/%/ready
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 build/peers/$*/bin/python -m pytest \
+		$(wildcard tests/peers/test_$**.py $(MORE_TESTS_$*))
 
 demo: build
 	$(IN_VENV) python -m examples.launch 2 examples.train_sharded
 
 generate: build
 	$(IN_VENV) python -m examples.generate
+
+finetune: build build/peers/paddleformers/ready
+	build/peers/paddleformers/bin/python -m examples.finetune
 
 bench: build
 	$(IN_VENV) python -m benchmarks $(BENCH_ARGS)
@@ -76,4 +84,14 @@ $(VENV)/ready: pyproject.toml
 	scripts/make_venv.sh "$(PYTHON)" $(VENV)
 	$(PIP) "setuptools>=77" "cmake>=3.24"
 	$(PIP) --no-build-isolation --editable ".[$(EXTRAS)]"
+	touch $@
+
+# A peer's environment shares the Paddle of $(VENV) and the compiled package, so it builds nothing.
+build/peers/%/ready: $(VENV)/ready
+	scripts/make_venv.sh $(VENV)/bin/python $(@D)
+	echo $(CURDIR)/python > $$(echo $(@D)/lib/python*/site-packages)/checkout.pth
+	$(IN_VENV) python -c 'from importlib.metadata import requires; \
+		print(*requires("fused-rope-paddle"), sep="\n")' \
+		| sed -n 's/; extra == "$*"$$//p' > $(@D)/requirements.txt
+	$(@D)/bin/python -m pip install --quiet --no-compile -r $(@D)/requirements.txt ml_dtypes pytest
 	touch $@
