@@ -41,6 +41,7 @@ def with_options(x, cos, sin, scale=1.0, offset=0, mask=None, flip=False):
         lambda: {"mask": paddle.arange(16) > 0},
         lambda: {"flip": True},
     ],
+    ids=["scale", "tensor", "numpy", "offset", "far offset", "tensor offset", "mask", "flag"],
 )
 def test_an_argument_that_matters_gets_the_original_and_one_warning(rng, options):
     model, args = caller_of(with_options), tensors(rng, (2, 7, 3, 16), *[(1, 30, 1, 16)] * 2)
@@ -130,14 +131,14 @@ def promotes(q, k, cos, sin):
 def assert_fused_in(rng, function, data_dtype, table_dtype, output_dtype):
     model, wide = caller_of(function), usual_arguments(rng)
     args = [x.astype(data_dtype) for x in wide[:2]] + [x.astype(table_dtype) for x in wide[2:]]
-    expected = [values(x) for x in model(*wide)]
+    expected = [values(x) for x in model(*(x.astype("float32") for x in args))]
     with fused_rope_paddle.patch(model):
         actual, calls = fused_calls(lambda: model(*args))
     assert calls == 1
     assert [dtype_of(x) for x in actual] == [output_dtype] * 2
-    tolerance = 0.1 if "16" in data_dtype + table_dtype else 1e-5
+    rounding = 2**-8 if "16" in output_dtype else 0
     for ours, theirs in zip(actual, expected, strict=True):
-        np.testing.assert_allclose(values(ours), theirs, atol=tolerance)
+        np.testing.assert_allclose(values(ours), theirs, rtol=rounding, atol=1e-5)
 
 
 @pytest.mark.parametrize(("data", "tables"), list(itertools.product(DTYPES, DTYPES)))

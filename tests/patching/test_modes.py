@@ -88,7 +88,7 @@ def test_to_static(rng, model_class, full_graph):
     model = paddle.jit.to_static(model_class(), full_graph=full_graph)
     with fused_rope_paddle.patch(model), never_unfused(), spy_on_op() as spy:
         assert_same(results(model, *args), expected)
-    assert spy.call_args.args[0].shape == args[0].shape  # A check would have used a smaller q.
+    assert list(spy.call_args.args[0].shape) == args[0].shape  # A check's q is smaller.
 
 
 @needs_paddle_3
@@ -128,4 +128,19 @@ def test_on_a_gpu(rng):
     assert paddle.get_device().startswith("gpu")
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.place.is_gpu_place()
+        assert_close(ours, values(theirs))
+
+
+def test_bfloat16_under_to_static(rng):
+    """The check then traces a program of its own, in the middle of the model's."""
+
+    def rotate(q, k, cos, sin):
+        return rotations.plain(q, k, cos, sin)
+
+    args = [x.astype("bfloat16") for x in usual_arguments(rng)]
+    expected = rotations.plain(*(x.astype("float32") for x in args))
+    with fused_rope_paddle.patch(Scores()), never_unfused():
+        actual = paddle.jit.to_static(rotate, full_graph=True)(*args)
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ours.dtype == paddle.bfloat16
         assert_close(ours, values(theirs))

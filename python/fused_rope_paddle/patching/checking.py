@@ -3,30 +3,24 @@
 from __future__ import annotations
 
 import inspect
-import textwrap
 from collections.abc import Sequence
 from types import FunctionType
 from typing import Any, cast
 
-import numpy as np
 import paddle
-from paddle import Tensor
 
-from .._arguments import dtype_name, is_tensor
 from .forms import INTEGERS, Form, ObjectSpec, TensorSpec, is_float
 from .parameters import Places, example_forms, guess_roles, places_in, receiver_of
 from .recipe import Recipe, recipes_for
-from .refusals import Mismatch, Refusal
-from .samples import noise, random_arguments, static_arguments
+from .refusals import Mismatch, Refusal, summary_of
+from .results import are_close, dtype_of, gradients_of, tensors_in
+from .samples import TRIALS, random_arguments, static_arguments
 from .sandbox import eager_on_cpu, scratch_program
 from .search import names_in_reach
 
 # A few roundings, as a share of the largest value. Many functions compute float64 in float32.
 _TOLERANCE = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 2e-6, "float64": 2e-6}
 _GRADIENT_TOLERANCE = 2e-5  # A table's is a sum over tokens and heads.
-_SCALES = (1.0, 1000.0)  # The second shows up a function that clips.
-
-
 # With these, code can have other gradients than its values imply.
 _GRADIENT_CONTROLS = {
     "detach",
@@ -92,7 +86,7 @@ class Checker:
     def _match(self, form: Form) -> Recipe:
         values = self._arguments(form)
         expected = self._call(form, values)
-        if not _close(_tensors(values), _tensors(self._arguments(form)), 0):
+        if not are_close(tensors_in(values), tensors_in(self._arguments(form)), 0):
             raise Mismatch("it changes its arguments in place")
         mismatch = Mismatch("its values are not those of any known convention")
         for recipe in recipes_for(form, self._places(form), returns_pair=bool(self._roles.k)):
@@ -100,7 +94,7 @@ class Checker:
                 actual = recipe.run(values)
             except (TypeError, ValueError, IndexError):  # It is for other shapes or arguments.
                 continue
-            if _close(actual, expected, _TOLERANCE["float32"]):
+            if are_close(actual, expected, _TOLERANCE["float32"]):
                 try:
                     self._confirm(recipe, form)
                     return recipe
@@ -109,13 +103,13 @@ class Checker:
         raise mismatch
 
     def _confirm(self, recipe: Recipe, form: Form) -> None:
-        for scale in _SCALES:
-            ours, theirs = self._arguments(form, scale), self._arguments(form, scale)
+        for trial in range(len(TRIALS)):
+            ours, theirs = self._arguments(form, trial), self._arguments(form, trial)
             actual, expected = recipe.run(ours), self._call(form, theirs)
-            if not _close(actual, expected, _TOLERANCE["float32"]):
+            if not are_close(actual, expected, _TOLERANCE["float32"]):
                 raise Mismatch("it is a rotation for some values only")
-            if paddle.is_grad_enabled() and not _close(
-                _gradients(actual, ours), _gradients(expected, theirs), _GRADIENT_TOLERANCE
+            if paddle.is_grad_enabled() and not are_close(
+                gradients_of(actual, ours), gradients_of(expected, theirs), _GRADIENT_TOLERANCE
             ):
                 raise Mismatch("it has a rotation's values, but not its gradients")
 
@@ -128,19 +122,19 @@ class Checker:
                 raise
             # The CPU lacks many 16-bit kernels, addition among them. Tracing needs none.
             with scratch_program():
-                return recipe.giving(_dtype_of(self._call(form, static_arguments(form))), form)
-        recipe = recipe.giving(_dtype_of(expected), form)
+                return recipe.giving(dtype_of(self._call(form, static_arguments(form))), form)
+        recipe = recipe.giving(dtype_of(expected), form)
         tolerance = max(_TOLERANCE[x.dtype] for x in form.arguments if is_float(x))
-        if not _close(recipe.run(values), expected, tolerance):
+        if not are_close(recipe.run(values), expected, tolerance):
             raise Mismatch("it is a rotation in float32, but not in these dtypes")
         return recipe
 
     def _places(self, form: Form) -> Places:
         return places_in(form, self._signature, self._roles)
 
-    def _arguments(self, form: Form, scale: float = 1.0) -> list[Any]:
+    def _arguments(self, form: Form, trial: int = 0) -> list[Any]:
         table = cast(TensorSpec, form.arguments[self._places(form).cos])
-        return random_arguments(form, table, scale)
+        return random_arguments(form, table, trial)
 
     def _call(self, form: Form, values: Sequence[Any]) -> Any:
         args, kwargs = form.split(values)
@@ -149,50 +143,4 @@ class Checker:
         except Refusal:
             raise
         except Exception as error:
-            raise Refusal(f"on small random inputs it raises {_summary(error)}") from error
-
-
-def _close(actual: Any, expected: Any, tolerance: float) -> bool:
-    """Each is a tensor, None, or a tuple of these."""
-    if isinstance(actual, tuple):
-        if type(expected) is not tuple or len(actual) != len(expected):
-            return False
-        return all(_close(a, b, tolerance) for a, b in zip(actual, expected, strict=True))
-    if not (is_tensor(actual) and is_tensor(expected)):
-        return actual is expected
-    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
-        return False
-    ours, theirs = (x.astype("float64").numpy() for x in (actual, expected))
-    return bool(np.all(np.abs(ours - theirs) <= tolerance * np.abs(ours).max(initial=0)))
-
-
-def _gradients(result: Any, values: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    rng = np.random.default_rng(1)
-    outputs = list(_tensors(result))
-    inputs = [x for x in _tensors(values) if not x.stop_gradient]
-    if any(x.stop_gradient for x in outputs):
-        return ()
-    incoming = [noise(rng, tuple(x.shape)) for x in outputs]
-    try:
-        # Not paddle.grad, which after an error fails in the user's next call too.
-        paddle.autograd.backward(outputs, incoming)
-    except Exception as error:
-        raise Refusal(f"its backward pass raises {_summary(error)}") from error
-    return tuple(x.grad for x in inputs)
-
-
-def _dtype_of(result: Any) -> str:
-    dtypes = sorted({dtype_name(x.dtype) for x in _tensors(result)})
-    if len(dtypes) != 1:
-        raise Mismatch(f"it returns {' and '.join(dtypes)}, and the op has one dtype for both")
-    return dtypes[0]
-
-
-def _tensors(values: Any) -> tuple[Tensor, ...]:
-    return tuple(filter(is_tensor, values if isinstance(values, (list, tuple)) else [values]))
-
-
-def _summary(error: Exception) -> str:
-    """Without the hints and the C++ source line that Paddle adds."""
-    first_line = str(error).strip().partition("\n")[0].partition(" (at ")[0]
-    return f"{type(error).__name__}: {textwrap.shorten(first_line, 120)}"
+            raise Refusal(f"on small random inputs it raises {summary_of(error)}") from error

@@ -100,7 +100,7 @@ def _full_name(reference: Reference) -> str:
     # A lambda or a decorator's wrapper goes by the name that its module gives it.
     if "<" in function.__qualname__ and isinstance(holder, dict) and "__name__" in holder:
         return f"{holder['__name__']}.{name}"
-    return f"{function.__module__}.{function.__qualname__}"
+    return ".".join(filter(None, [function.__module__, function.__qualname__]))
 
 
 def _install(

@@ -11,20 +11,25 @@ from paddle import Tensor
 from .forms import INTEGERS, Form, ListSpec, ObjectSpec, TensorSpec
 from .sandbox import StatelessSelf
 
+# The size of the values, and the first integer. Large values show up a function that clips. Ids
+# that begin at row 0 could pass for no ids, and an offset to the last row could pass for an id.
+TRIALS = [(1.0, -1), (1000.0, 0)]
 
-def random_arguments(form: Form, table: TensorSpec, scale: float = 1.0) -> list[Any]:
-    """The same values every time, in new tensors. Integers are valid indices into `table`.
+
+def random_arguments(form: Form, table: TensorSpec, trial: int) -> list[Any]:
+    """The same values for the same trial, in new tensors. Integers are valid indices into `table`.
 
     The tables are noise too. Real ones repeat each entry and have cos^2 + sin^2 = 1, which would
     make different conventions agree.
     """
-    rng = np.random.default_rng(0)
+    rng = np.random.default_rng(trial)
+    scale, first_id = TRIALS[trial]
     rows = min((n for n in table.shape[:-1] if n > 1), default=1)
 
     def tensor(spec: TensorSpec) -> Tensor:
         if spec.dtype in INTEGERS:
             ids = np.asarray(rng.integers(0, rows, spec.shape), spec.dtype)
-            ids.flat[:1] = rows - 1  # Ids that begin at 0 could pass for no ids at all.
+            ids.flat[:1] = first_id % rows
             return paddle.to_tensor(ids)
         leaf = noise(rng, spec.shape, scale).astype(spec.dtype)
         leaf.stop_gradient = False

@@ -6,13 +6,14 @@ import contextlib
 import contextvars
 import inspect
 import random
+import warnings
 from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import dygraph, framework
+from paddle.base import core, dygraph, framework
 
 from .._compat.amp import without_amp
 from .refusals import Refusal
@@ -22,7 +23,7 @@ _TO_STATIC_GUARD = (
 )
 _to_static_mode = getattr(dygraph.base, _TO_STATIC_GUARD)
 
-is_checking = contextvars.ContextVar("is_checking", default=False)
+is_checking = contextvars.ContextVar("is_checking", default=False)  # Inside eager_on_cpu.
 
 
 @contextlib.contextmanager
@@ -46,17 +47,23 @@ def eager_on_cpu(*, gradients: bool) -> Iterator[None]:
 def scratch_program() -> Iterator[None]:
     """Ops are recorded in a program that nobody runs."""
     programs = paddle.static.Program(), paddle.static.Program()
-    with framework._dygraph_guard(None), paddle.static.program_guard(*programs):
+    with (
+        framework._dygraph_guard(None),
+        paddle.static.program_guard(*programs),
+        warnings.catch_warnings(),
+    ):
+        warnings.simplefilter("ignore")  # About static mode, which the user did not ask for.
         yield
 
 
 @contextlib.contextmanager
 def _random_state_kept() -> Iterator[None]:
-    states = paddle.get_rng_state("cpu"), np.random.get_state(), random.getstate()
+    generator = core.default_cpu_generator()  # Paddle 2.6's set_rng_state cannot take a device.
+    states = generator.get_state(), np.random.get_state(), random.getstate()
     try:
         yield
     finally:
-        paddle.set_rng_state(states[0], "cpu")
+        generator.set_state(states[0])
         np.random.set_state(states[1])
         random.setstate(states[2])
 

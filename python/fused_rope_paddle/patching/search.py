@@ -51,8 +51,10 @@ def names_in_reach(function: FunctionType, owner: type) -> set[str]:
 
 
 def is_model_code(definition: FunctionType | type) -> bool:
-    module = getattr(definition, "__module__", "builtins")  # Some C types have none.
-    return str(module).partition(".")[0] not in _NOT_MODEL_CODE
+    package = str(getattr(definition, "__module__", None)).partition(".")[0]
+    if package == "builtins" and isinstance(definition, type):  # Or it was defined in an exec().
+        return any(isinstance(x, FunctionType) for x in vars(definition).values())
+    return package not in _NOT_MODEL_CODE
 
 
 def _in_model(model: nn.Layer) -> Iterator[Reference]:
