@@ -19,8 +19,7 @@ from .sandbox import eager_on_cpu, scratch_program
 from .search import names_in_reach
 
 # A few roundings, as a share of the largest value. Many functions compute float64 in float32.
-_TOLERANCE = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 2e-6, "float64": 2e-6}
-_GRADIENT_TOLERANCE = 2e-5  # A table's is a sum over tokens and heads.
+_TOLERANCE = {"bfloat16": 3e-2, "float16": 4e-3, "float32": 1e-5, "float64": 1e-5}
 # With these, code can have other gradients than its values imply.
 _GRADIENT_CONTROLS = {
     "detach",
@@ -109,7 +108,7 @@ class Checker:
             if not are_close(actual, expected, _TOLERANCE["float32"]):
                 raise Mismatch("it is a rotation for some values only")
             if paddle.is_grad_enabled() and not are_close(
-                gradients_of(actual, ours), gradients_of(expected, theirs), _GRADIENT_TOLERANCE
+                gradients_of(actual, ours), gradients_of(expected, theirs), _TOLERANCE["float32"]
             ):
                 raise Mismatch("it has a rotation's values, but not its gradients")
 

@@ -15,7 +15,7 @@ import paddle
 from paddle import Tensor
 
 from .._arguments import is_tensor
-from .._modes import extent
+from .._compat.to_static import extent
 
 
 class Pairs(NamedTuple):

@@ -11,7 +11,7 @@ from paddle import Tensor
 
 from .._arguments import dtype_name, is_tensor
 from .refusals import Mismatch, Refusal, summary_of
-from .samples import noise
+from .samples import TRIALS, noise
 
 
 def are_close(actual: Any, expected: Any, tolerance: float) -> bool:
@@ -29,7 +29,7 @@ def are_close(actual: Any, expected: Any, tolerance: float) -> bool:
 
 
 def gradients_of(result: Any, values: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    rng = np.random.default_rng(1)
+    rng = np.random.default_rng(len(TRIALS))  # Not the seed of the data, or terms would cancel.
     outputs = list(tensors_in(result))
     inputs = [x for x in tensors_in(values) if not x.stop_gradient]
     if any(x.stop_gradient for x in outputs):
