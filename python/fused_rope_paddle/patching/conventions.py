@@ -65,11 +65,11 @@ def rows_by_section(table: Tensor, _: Tensor, sections: Sequence[int]) -> Tensor
     """
     if not isinstance(sections, (list, tuple)) or min(sections) < 0 or sum(sections) == 0:
         raise TypeError("there are no sections")
-    pairs = sum(sections)
-    rounds = table.reshape([0, 0, 0, table.shape[-1] // pairs, pairs])  # 0 keeps a size.
-    ends = itertools.accumulate(sections)
-    pieces = [rounds[axis, :, :, :, end - sections[axis] : end] for axis, end in enumerate(ends)]
-    return paddle.concat(pieces, axis=-1).flatten(-2)
+    lengths = list(sections) * (table.shape[-1] // sum(sections))
+    if sum(lengths) != table.shape[-1]:
+        raise ValueError("the sections do not fill the table")
+    blocks = zip(paddle.split(table, lengths, axis=-1), itertools.cycle(range(len(sections))))
+    return paddle.concat([block[axis] for block, axis in blocks], axis=-1)
 
 
 def rows_inside_unit_dimensions(table: Tensor, _: Tensor, __: object) -> Tensor:
