@@ -8,23 +8,23 @@ import paddle
 import pytest
 from paddle.base import core
 
-from fused_rope_paddle import RotaryEmbedding, apex
+from fused_rope_paddle import RotaryEmbedding, apex, fused_partial_rope
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.support.catalogue import CATALOGUE, each_op
 from tests.support.helpers import assert_close, needs_paddle_3, sample, tensor
-from tests.support.oracle import Rotation
+from tests.support.oracle import Applied, Rotation
 
 pytestmark = needs_paddle_3
 NAME = "fused_rotary_position_embedding"
 
 
 @contextlib.contextmanager
-def auto_cast(level="O1", allowed=(), blocked=()):
+def auto_cast(level="O1", allowed=(), blocked=(), promote=False):
     """Sets what paddle.amp.auto_cast would, for that does nothing without a GPU."""
     tracer = paddle.base.framework._dygraph_tracer()
     before = (tracer._amp_level, tracer._amp_dtype, tracer._use_promote, tracer._get_amp_op_list())
     tracer._amp_level, tracer._amp_dtype = getattr(core.AmpLevel, level), "bfloat16"
-    tracer._use_promote = False
+    tracer._use_promote = promote
     tracer._set_amp_op_list(set(allowed), set(blocked))
     try:
         yield
@@ -61,6 +61,21 @@ def test_mixed_dtypes_are_cast_as_for_the_built_in(rng, blocked, grad):
         for given in operands:
             assert given.grad.dtype == given.dtype
             assert_close(given.grad.astype("bfloat16"), rotation.backward(g))
+
+
+@pytest.mark.parametrize(("level", "promote"), [("O1", False), ("O2", False), ("O2", True)])
+@pytest.mark.parametrize("table_dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_an_op_on_neither_list_promotes_unless_o2_says_not_to(
+    rng, level, promote, dtype, table_dtype
+):
+    x, (cos, sin) = sample(rng, (2, 5, 3, 8), "bfloat16"), sample(rng, (2, 2, 5, 1, 8), "bfloat16")
+    inputs = [tensor(x, dtype), tensor(cos, table_dtype), tensor(sin, table_dtype)]
+    with auto_cast(level, promote=promote):
+        out = fused_partial_rope(*inputs)
+    narrow = (level, promote) == ("O2", False) or dtype == table_dtype == "bfloat16"
+    assert out.dtype == (paddle.bfloat16 if narrow else paddle.float32)
+    assert_close(out, Applied(cos, sin, "adjacent_to_half").forward(x))
 
 
 @each_level

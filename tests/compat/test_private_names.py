@@ -30,6 +30,7 @@ OWNERS = {
     "_local_value": paddle.Tensor,
     "_perform_call": StaticFunction.__subclasses__()[0],
     "_run_custom_op": core.eager,
+    "_use_promote": AMP_STATE,
 }
 
 

@@ -41,9 +41,10 @@ def cast_as_for(
     """Casts a drop-in's inputs as AMP, which must be on, would cast those of Paddle's op."""
     state = _get_state()
     allowed, blocked = (core if hasattr(core, "_get_amp_op_list") else state)._get_amp_op_list()
-    if built_in not in {*allowed, *blocked} and state._amp_level != core.AmpLevel.O2:
-        return operands, tables
-    dtype = "float32" if built_in in blocked else state._amp_dtype
+    narrows_all = state._amp_level == core.AmpLevel.O2 and not state._use_promote
+    promotes = built_in not in allowed and not narrows_all
+    has_float32 = any(is_tensor(x) and dtype_name(x.dtype) == "float32" for x in operands + tables)
+    dtype = "float32" if built_in in blocked or (promotes and has_float32) else state._amp_dtype
     with without_amp():
         # Tables are never narrowed: float32 ones go with any of these dtypes.
         tables = tuple(_cast(x, "float32", unless=dtype) for x in tables)
