@@ -64,6 +64,7 @@ def measure_all() -> Iterator[Call]:
         ROTATIONS[0]: lambda _: layer(q, k),
         ROTATIONS[1]: lambda _: layer(q, k, 1000),
         ROTATIONS[2]: lambda _: library.fused_rotary_position_embedding(q, k, None, table, table),
+        "apply_rotary_pos_emb": lambda _: library.apply_rotary_pos_emb(q, k, table, table),
         "split_qkv": lambda _: layer.split_qkv(qkv, 2, 1, 1000),
         "rms_norm_rope": lambda _: library.rms_norm_rope(q, table, table),
         "masked_softmax_dropout": lambda _: library.masked_softmax_dropout(q, p=0.1),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from paddle import Tensor
+from paddle import Tensor, in_dynamic_mode, is_grad_enabled
 
 from ._arguments import (
     is_tensor,
@@ -163,4 +163,6 @@ def _partial(learned: bool) -> Op:
 
 
 def _are_learned(cos: object, sin: object) -> bool:
-    return is_tensor(cos) and is_tensor(sin) and not (cos.stop_gradient and sin.stop_gradient)
+    if not (is_tensor(cos) and is_tensor(sin)) or (cos.stop_gradient and sin.stop_gradient):
+        return False
+    return is_grad_enabled() or not in_dynamic_mode()  # A program may be differentiated later.

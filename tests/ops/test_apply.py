@@ -8,6 +8,7 @@ import pytest
 from paddle.static import InputSpec
 
 from fused_rope_paddle import apply_rotary_pos_emb, fused_partial_rope
+from fused_rope_paddle._ops.dispatch import SCHEMAS, Op
 from tests.support.helpers import (
     DTYPES,
     assert_close,
@@ -236,3 +237,15 @@ def test_bad_shapes(rng, k, table, options, message):
     q, k, table = (tensor(sample(rng, shape)) for shape in ((2, 4, 5, 8), k, table))
     with pytest.raises(ValueError, match=message):
         apply_rotary_pos_emb(q, k, table, table, **options)
+
+
+def test_no_table_is_learned_under_no_grad(rng, monkeypatch):
+    called, call = [], Op.__call__
+    monkeypatch.setattr(Op, "__call__", lambda op, *x: called.append(op.schema) or call(op, *x))
+    x, (cos, sin) = sample(rng, (2, 5, 3, 8)), sample(rng, (2, 1, 5, 1, 8))
+    inputs = [tensor(each, grad=True) for each in (x, cos, sin)]
+    with paddle.no_grad():
+        out = fused_partial_rope(*inputs)
+    fused_partial_rope(*inputs)
+    assert called == [SCHEMAS["fused_rope_apply_q"], SCHEMAS["fused_rope_apply_q_learned"]]
+    assert_close(out, Applied(cos, sin, "adjacent_to_half").forward(x))
