@@ -87,6 +87,7 @@ class SelfMultiheadAttention(paddle.nn.Layer):
         if self.rope is None:
             parts = qkv.reshape([0, 0, 3 * self.num_heads, self.head_dim]).split(3, axis=2)
         else:
+            _require_fit(self.rope, self.head_dim)  # Its attributes may have been set since.
             parts = self.rope.split_qkv(qkv, self.num_heads, self.num_heads, positions)
             if self.rope.layout == "bhsd":
                 return list(parts)
@@ -96,9 +97,13 @@ class SelfMultiheadAttention(paddle.nn.Layer):
 def _checked_rope(rope: object, head_dim: int) -> RotaryEmbedding:
     if not isinstance(rope, RotaryEmbedding):
         raise TypeError(f"rope must be None or a RotaryEmbedding, got {type(rope).__name__}")
+    _require_fit(rope, head_dim)
+    return rope
+
+
+def _require_fit(rope: RotaryEmbedding, head_dim: int) -> None:
     if rope.head_dim != head_dim or rope.layout not in ("bshd", "bhsd"):
         raise ValueError(
             f"rope must have a head_dim of {head_dim} and the layout bshd or bhsd, "
             f"got {rope.head_dim} and {rope.layout}"
         )
-    return rope

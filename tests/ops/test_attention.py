@@ -135,3 +135,13 @@ def test_under_recompute_and_the_default_to_static(rng):
         results.append(leaf.grad)
     for gradient in results[1:]:
         assert_close(gradient, values(results[0]), noise=64)
+
+
+def test_a_layout_that_was_set_afterwards_is_checked_too(rng):
+    layer, x = make(rng, rope=RotaryEmbedding(HEAD_DIM)), sample(rng, (BATCH, SEQ, EMBED))
+    layer.rope.layout = "sbhd"
+    with pytest.raises(ValueError, match="the layout bshd or bhsd"):
+        layer(tensor(x))
+    layer.rope.layout = "bhsd"
+    expected = attend(layer, x, Rotation.by_base(np.arange(SEQ), HEAD_DIM, "half"))
+    assert_close(layer(tensor(x)), expected, noise=100)
