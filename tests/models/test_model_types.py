@@ -192,3 +192,12 @@ def test_absurd_sizes_are_refused_at_once(keys, message):
     finally:
         tracemalloc.stop()
     assert time.process_time() - start < 2
+
+
+def test_a_pairing_overrules_the_absolute_that_an_unknown_type_inherits():
+    config = model("novel", 768, 12, 512, rope_theta=2e4, position_embedding_type="absolute")
+    with pytest.raises(ValueError, match="does not rotate"):
+        from_config(config)
+    with pytest.warns(UserWarning, match="position_embedding_type='absolute'"):
+        rope = from_config(config, pairing="half")
+    np.testing.assert_allclose(rope.frequencies, frequencies(2e4, 64))

@@ -23,7 +23,7 @@ def arguments_from_config(source: object, overrides: Mapping[str, Any]) -> Setti
     *enclosing, given = nesting(load(source))
     family = family_of(given)
     config = completed(given, family, enclosing)
-    require_rotation(config, family)
+    require_rotation(config, family, has_pairing="pairing" in overrides)
     if "pairing" not in overrides:
         require_known(given, family)
 

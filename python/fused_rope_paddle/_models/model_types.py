@@ -32,7 +32,10 @@ def family_of(config: Settings) -> Family:
     return FAMILIES.get(name, UNKNOWN)
 
 
-def require_rotation(config: Settings, family: Family) -> None:
+def require_rotation(config: Settings, family: Family, has_pairing: bool) -> None:
+    if family is UNKNOWN and has_pairing:
+        # Configs that derive from BERT's keep its "absolute", and the caller knows the code.
+        config = {k: x for k, x in config.items() if k not in EMBEDDING_TYPES or x != "absolute"}
     reason = _why_it_does_not_rotate(config, family)
     if reason is not None:
         raise ValueError(
