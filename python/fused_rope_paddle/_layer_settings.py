@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from types import MappingProxyType
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -18,10 +17,22 @@ DEFAULT_BASE = 10000.0
 _MAX_AXES = 64
 
 
+class FrozenDict(dict[str, Any]):
+    """It cannot be edited, since the layer would not notice. Its copies are plain dicts."""
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("scaling cannot be edited in place: assign a new dict")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     head_dim: int
-    base: float
+    base: float | None  # None beside frequencies that came from no known base.
     pairing: str
     rotary_dim: int
     rotary_start: int
@@ -30,6 +41,7 @@ class Settings:
     layout: str
     frequencies: tuple[float, ...] | None  # In place of what base and scaling would give.
     amplitude: float  # With those. It is 1 but in layers that release 0.1 pickled.
+    ntk_exponent: float | None  # Only in those, where it may be that of an earlier rotary_dim.
 
     def as_arguments(self) -> dict[str, Any]:
         """Plain data, from which `checked_settings` makes them again."""
@@ -37,16 +49,26 @@ class Settings:
 
     def changed(self, name: str, value: Any) -> Settings:
         """The window need not fit the head: it may be changed next, and each call checks that."""
-        settings = checked_settings(**self.as_arguments() | {name: value})
-        if self.frequencies is not None and settings.base != self.base:
-            raise ValueError("base cannot change in a layer that was given its frequencies")
+        if self.frequencies is not None and (
+            name == "scaling" or (name == "base" and value != self.base)
+        ):
+            raise ValueError(f"{name} cannot change in a layer that was given its frequencies")
+        arguments = self.as_arguments() | {name: value}
+        if name in ("rotary_dim", "scaling"):
+            arguments["ntk_exponent"] = None
+        settings = checked_settings(**arguments)
         if name in ("base", "rotary_dim", "scaling"):
             settings.refuse_what_scaling_cannot_set()
         return settings
 
+    @property
+    def op_base(self) -> float:
+        """The op wants one even beside frequencies."""
+        return DEFAULT_BASE if self.base is None else self.base
+
     def spectrum(self) -> Spectrum:
         if self.frequencies is None:
-            return make_spectrum(self.scaling, self.base, self.rotary_dim // 2)
+            return make_spectrum(self.scaling, self.op_base, self.rotary_dim // 2)
         return Spectrum(np.array(self.frequencies), self.amplitude)
 
     def require_window_to_fit(self) -> None:
@@ -77,7 +99,7 @@ class Settings:
 def checked_settings(
     *,
     head_dim: int,
-    base: float,
+    base: float | None,
     pairing: str,
     rotary_dim: int | None,
     rotary_start: int,
@@ -86,6 +108,7 @@ def checked_settings(
     layout: str,
     frequencies: Any,
     amplitude: float = 1.0,
+    ntk_exponent: float | None = None,
 ) -> Settings:
     head_dim = require_integer("head_dim", head_dim, 2, MAX_HEAD_DIM)
     rotary_start = require_integer("rotary_start", rotary_start, 0)
@@ -106,7 +129,7 @@ def checked_settings(
         )
     return Settings(
         head_dim,
-        require_positive("base", base),
+        None if base is None and frequencies is not None else require_positive("base", base),
         require_choice("pairing", pairing, PAIRINGS),
         width,
         rotary_start,
@@ -115,6 +138,7 @@ def checked_settings(
         require_choice("layout", layout, LAYOUTS),
         frequencies,
         amplitude,
+        ntk_exponent,
     )
 
 
@@ -126,11 +150,10 @@ def _bad_width(width: int, room: int) -> ValueError:
 
 
 def _frozen(scaling: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A copy that cannot be edited, since the layer would not notice."""
     if not isinstance(scaling, Mapping):
         raise TypeError(f"scaling must be a dict or None, got {type(scaling).__name__}")
     lists = {key: np.asarray(x).tolist() if np.ndim(x) == 1 else x for key, x in scaling.items()}
-    return MappingProxyType({key: (*x,) if isinstance(x, list) else x for key, x in lists.items()})
+    return FrozenDict({key: (*x,) if isinstance(x, list) else x for key, x in lists.items()})
 
 
 def _checked_axes(axes: Sequence[int], pairs: int) -> tuple[int, ...]:

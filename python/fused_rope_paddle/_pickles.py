@@ -15,33 +15,31 @@ State = dict[str, Any]
 _SAME_IN_0_1 = ("head_dim", "pairing", "rotary_dim", "rotary_start", "axes", "layout")
 
 
-def additions_to(layer: paddle.nn.Layer, own: set[str]) -> State:
-    """What the user or a subclass has put on the layer: hooks, attributes, parameters."""
+def without_paddles_defaults(state: State) -> State:
+    """Leaves what the layer, a subclass or its user has set: attributes, hooks, parameters."""
     with paddle.utils.unique_name.guard():
         blank = vars(paddle.nn.Layer())
     return {
         name: value
-        for name, value in vars(layer).items()
-        if name not in own and (name not in blank or _was_changed(value, blank[name]))
+        for name, value in state.items()
+        if name not in blank or _was_changed(value, blank[name])
     }
 
 
 def _was_changed(value: object, initial: object) -> bool:
-    """Paddle's flags and containers count. Its names and helper objects are made anew."""
-    return isinstance(initial, (bool, dict, set)) and value != initial
+    """Paddle's names, flags and containers count. Its helper objects are made anew."""
+    return isinstance(initial, (str, bool, dict, set)) and value != initial
 
 
 def migrated(state: State) -> State:
-    """0.1 stored the layer's __dict__, in which the scaling survives only as its result."""
-    if "_source" not in state:
-        return state
-    state = dict(state)
+    """Takes the arguments from a __dict__ of 0.1, where the scaling survives only as its result.
+
+    Setting `base` had no effect there, and a `scaling` is the user's own attribute.
+    """
     source = state.pop("_source")
-    arguments = {name: state.pop(name) for name in _SAME_IN_0_1}
-    for name in ("base", "scaling"):  # Setting these had no effect.
-        state.pop(name, None)
+    arguments = {name: state[name] for name in _SAME_IN_0_1}
     arguments |= {"base": source._base, "scaling": None, "frequencies": None}
-    return {"arguments": arguments | _arguments_giving(source), "additions": state}
+    return arguments | _arguments_giving(source)
 
 
 def _arguments_giving(source: Any) -> State:
@@ -57,7 +55,8 @@ def _arguments_giving(source: Any) -> State:
         return {"scaling": scaling | {ORIGINAL_LENGTH: spectrum.limit}}
     if spectrum.growth:
         scaling = {"rope_type": "dynamic", "factor": spectrum.growth * spectrum.limit}
-        return {"scaling": scaling | {MAX_LENGTH: spectrum.limit}}
+        scaling[MAX_LENGTH] = spectrum.limit
+        return {"scaling": scaling, "ntk_exponent": source._base_exponent}
     unscaled = geometric(source._base, len(spectrum.frequencies))
     if spectrum.amplitude == 1 and (spectrum.frequencies == unscaled).all():
         return {}

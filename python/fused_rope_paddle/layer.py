@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,11 +15,11 @@ from paddle import Tensor
 from . import _pickles
 from ._arguments import require_integer, require_positive
 from ._compat.to_static import eager_only, untranslated
-from ._layer_settings import DEFAULT_BASE, Settings, checked_settings
+from ._layer_settings import DEFAULT_BASE, FrozenDict, checked_settings
 from ._models.config import arguments_from_config
 from ._models.rotation import MAX_HEAD_DIM
 from ._models.scaling import Floats, geometric
-from ._ops.layer import LayerOps, Positions
+from ._ops.layer import LayerOps, Positions, from_arguments
 from ._ops.norm import out_dtype_attribute
 
 _SETTABLE = (
@@ -47,19 +50,17 @@ class RotaryEmbedding(paddle.nn.Layer):
             "thd" for packed tokens.
         frequencies: Radians per position for each pair, in place of `base` and `scaling`.
 
-    All but the last are also attributes, and setting one takes effect.
+    All but the last are also attributes, and setting one takes effect, warns or raises.
     """
 
     head_dim: int
-    base: float
+    base: float | None
     pairing: str
     rotary_dim: int
     rotary_start: int
     scaling: Mapping[str, Any] | None
     axes: tuple[int, ...] | None
     layout: str
-    _settings: Settings
-    _ops: LayerOps
 
     def __init__(
         self,
@@ -86,11 +87,13 @@ class RotaryEmbedding(paddle.nn.Layer):
             layout=layout,
             frequencies=frequencies,
         )
-        if frequencies is not None and settings.base != DEFAULT_BASE:
-            raise ValueError(f"base must be left out with frequencies, got {base}")
+        if frequencies is not None:
+            if settings.base != DEFAULT_BASE:
+                raise ValueError(f"base must be left out with frequencies, got {base}")
+            settings = dataclasses.replace(settings, base=None)
         settings.require_window_to_fit()
         settings.refuse_what_scaling_cannot_set()
-        self._configure(settings)
+        self._configure(LayerOps(settings))
 
     @classmethod
     def axial(
@@ -112,12 +115,17 @@ class RotaryEmbedding(paddle.nn.Layer):
             raise ValueError(f"widths must be even and sum to at most {MAX_HEAD_DIM}, got {widths}")
         base = require_positive("base", layer_arguments.pop("base", DEFAULT_BASE))
         start = require_integer("rotary_start", layer_arguments.get("rotary_start", 0), 0)
-        return cls(
+        layer = cls(
             start + sum(widths) if head_dim is None else head_dim,
             frequencies=np.concatenate([geometric(base, width // 2) for width in widths]),
             axes=[axis for axis, width in enumerate(widths) for _ in range(width // 2)],
             **layer_arguments,
         )
+        ops = LayerOps(dataclasses.replace(vars(layer)["_ops"].settings, base=base))
+        layer.__dict__.update(
+            base=base, _ops=ops
+        )  # The constructor takes no base with frequencies.
+        return layer
 
     @classmethod
     def from_config(cls, config: object, **overrides: Any) -> RotaryEmbedding:
@@ -228,30 +236,68 @@ class RotaryEmbedding(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         names = ["head_dim", "base", "pairing", "rotary_dim", "rotary_start", "layout"]
-        if self._settings.frequencies is not None:
+        if self._ops.settings.frequencies is not None:
             names.remove("base")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in _SETTABLE and "_settings" in vars(self):
-            self._configure(self._settings.changed(name, value))
-        else:
+        if name not in _SETTABLE or vars(self).keys().isdisjoint(("_ops", "_source")):
             super().__setattr__(name, value)
+            return
+        old = self._ops
+        if name == "scaling" and self._is_own_scaling(value):
+            if type(self) is RotaryEmbedding:
+                warnings.warn("scaling is not a dict, so the rotation ignores it", stacklevel=2)
+            super().__setattr__(name, value)
+            return
+        ops = LayerOps(old.settings.changed(name, value))  # First: a refusal changes nothing.
+        if old.was_traced:
+            # Even for the same value: the default to_static holds back a function's assignments
+            # until it has run, and then makes only the last.
+            warnings.warn(
+                f"{name} was set on a RotaryEmbedding that has been traced, and a static program "
+                "keeps what it was traced with. Set it before tracing, or use another layer.",
+                stacklevel=2,
+            )
+            ops.was_traced = True
+        self._configure(ops)
+        self.__dict__[name] = getattr(ops.settings, name)
 
     def __getstate__(self) -> _pickles.State:
-        additions = _pickles.additions_to(self, {*_SETTABLE, "_settings", "_ops"})
-        return {"arguments": self._settings.as_arguments(), "additions": additions}
+        ops = self._ops
+        state = dict(vars(self))
+        if type(self).__setstate__ is not RotaryEmbedding.__setstate__:
+            return state  # The subclass may do no more than update its __dict__.
+        if isinstance(state.get("scaling"), FrozenDict):
+            del state["scaling"]
+        state["_ops"] = ops.settings.as_arguments()
+        return _pickles.without_paddles_defaults(state)
 
     def __setstate__(self, state: _pickles.State) -> None:
-        state = _pickles.migrated(state)
-        paddle.nn.Layer.__init__(self)
-        self.__dict__.update(state["additions"])
-        self._configure(checked_settings(**state["arguments"]))
+        with paddle.utils.unique_name.guard():  # A copy keeps its name, and uses up no other.
+            paddle.nn.Layer.__init__(self)
+        self.__dict__.update(state)
+        ops: Any = self._ops
+        self._configure(ops if isinstance(ops, LayerOps) else from_arguments(ops))
 
-    def _configure(self, settings: Settings) -> None:
-        ops = LayerOps(settings)  # First, so that a refusal changes nothing.
-        public = {name: getattr(settings, name) for name in _SETTABLE}
-        self.__dict__.update(public, _settings=settings, _ops=ops)
+    @functools.cached_property
+    def _ops(self) -> LayerOps:
+        """Only a pickle of 0.1 lacks them. Its class may have a __setstate__ that skips ours."""
+        if "_source" not in vars(self):
+            raise AttributeError("RotaryEmbedding.__init__ has not been called")
+        ops = from_arguments(_pickles.migrated(self.__dict__))
+        self._configure(ops)
+        return ops
+
+    def _configure(self, ops: LayerOps) -> None:
+        public = {name: getattr(ops.settings, name) for name in _SETTABLE}
+        if hasattr(self, "scaling"):  # It is up to date, or a subclass's own.
+            del public["scaling"]
+        self.__dict__.update(public, _ops=ops)
+
+    def _is_own_scaling(self, value: object) -> bool:
+        """Attention code often has a `scaling` of its own, such as head_dim ** -0.5."""
+        return not isinstance(self.scaling if value is None else value, (Mapping, type(None)))
 
     def _rotate(
         self,

@@ -106,3 +106,20 @@ def test_nor_does_the_length_that_an_offset_gives(rng):
     assert_close(
         model(tensor(x)), Rotation.by_angles(np.outer(ids, per_pair), "half").forward(x), 64
     )
+
+
+@needs_paddle_3
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_dynamic_ntk_with_ids_that_turn_out_empty(rng, batch):
+    scaling = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 4}
+    layer = RotaryEmbedding(8, scaling=scaling)
+
+    def rotate(q, ids):
+        return layer(q, positions=ids)[0]
+
+    specs = [InputSpec([2, None, 3, 8]), InputSpec([*batch, None], "int64")]
+    program = paddle.jit.to_static(rotate, specs, full_graph=True)
+    for seq in (9, 0):
+        x, ids = sample(rng, (2, seq, 3, 8)), np.broadcast_to(np.arange(seq), (*batch, seq))
+        expected = Rotation.by_base(ids, 8, "half", 1e4 * (2 * 9 / 4 - 1) ** (8 / 6)).forward(x)
+        assert_close(program(tensor(x), tensor(ids, "int64")), expected)

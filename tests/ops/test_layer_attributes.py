@@ -1,10 +1,14 @@
 """Setting an attribute of the layer takes effect, or raises and changes nothing."""
 
+import copy
+import warnings
+
 import numpy as np
+import paddle
 import pytest
 
 from fused_rope_paddle import RotaryEmbedding
-from tests.support.helpers import assert_close, in_layout, sample, tensor
+from tests.support.helpers import assert_close, in_layout, needs_paddle_3, sample, tensor
 from tests.support.oracle import Rotation
 
 LINEAR = {"rope_type": "linear", "factor": 2}
@@ -89,3 +93,82 @@ def test_the_scaling_cannot_be_edited_behind_the_layers_back(rng):
         rope.scaling["factor"] = 9
     rope.base = 100.0
     check(rng, rope, np.arange(5) / 2)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+def test_a_copy_of_the_scaling_can_be_edited_and_assigned(rng, duplicate):
+    rope = RotaryEmbedding(16, scaling=LINEAR)
+    scaling = duplicate(rope.scaling)
+    scaling["factor"] = 5
+    rope.scaling = scaling
+    check(rng, rope, np.arange(5) / 5)
+
+
+@pytest.mark.parametrize("own", [0.25, np.float32(0.25), "tensor"])
+def test_a_subclass_may_have_a_scaling_of_its_own(rng, own):
+    class Scaled(RotaryEmbedding):
+        pass
+
+    rope = Scaled(16, scaling=LINEAR)
+    rope.scaling = tensor(0.25) if own == "tensor" else own
+    rope.base = 50.0
+    for each in (rope, copy.deepcopy(rope)):
+        assert float(each.scaling) == 0.25
+        check(rng, each, np.arange(5) / 2)
+
+
+def test_without_a_subclass_that_is_more_likely_a_mistake(rng):
+    rope = RotaryEmbedding(16)
+    with pytest.warns(UserWarning, match="scaling is not a dict"):
+        rope.scaling = 2.0
+    assert rope.scaling == 2.0
+    check(rng, rope, np.arange(5))
+
+
+@pytest.mark.parametrize(("name", "value"), [("base", 1e4), ("scaling", None), ("scaling", LINEAR)])
+def test_given_frequencies_show_no_false_base_and_take_no_other(rng, name, value):
+    axial = RotaryEmbedding.axial([8], base=100.0)
+    given = RotaryEmbedding(8, frequencies=axial.frequencies)
+    for rope, base in ((axial, 100.0), (given, None), (copy.deepcopy(given), None)):
+        with pytest.raises(ValueError, match=f"{name} cannot change"):
+            setattr(rope, name, value)
+        rope.pairing = "adjacent"
+        assert rope.base == base
+        x = sample(rng, (2, 5, 3, 8))
+        expected = Rotation.by_base(np.arange(5), 8, "adjacent", 100.0).forward(x)
+        assert_close(rope(tensor(x))[0], expected)
+
+
+@needs_paddle_3
+@pytest.mark.parametrize("full_graph", [False, True])
+def test_setting_one_after_tracing_warns(rng, full_graph):
+    from paddle.jit.sot.utils import min_graph_size_guard
+
+    rope = RotaryEmbedding(16)
+
+    def rotate(q):
+        return rope(q)[0] * 2
+
+    with min_graph_size_guard(0):
+        paddle.jit.to_static(rotate, full_graph=full_graph)(tensor(sample(rng, (2, 5, 3, 16))))
+    for name, value in (("base", 50.0), ("pairing", "adjacent")):
+        with pytest.warns(UserWarning, match=f"{name} was set .* traced"):
+            setattr(rope, name, value)
+    check(rng, rope)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        copy.deepcopy(rope).base = 7.0  # No program holds the copy.
+
+
+@needs_paddle_3
+def test_so_does_setting_one_that_to_static_holds_back(rng):
+    from paddle.jit.sot.utils import min_graph_size_guard
+
+    rope = RotaryEmbedding(16)
+
+    def rotate(q):
+        rope.base = 50.0
+        return rope(q)[0] * 2
+
+    with min_graph_size_guard(0), pytest.warns(UserWarning, match="base was set .* traced"):
+        paddle.jit.to_static(rotate, full_graph=False)(tensor(sample(rng, (2, 5, 3, 16))))

@@ -10,7 +10,8 @@ import paddle
 import pytest
 
 from fused_rope_paddle import RotaryEmbedding, SelfMultiheadAttention
-from tests.support.helpers import needs_paddle_3, sample, tensor
+from tests.support.helpers import assert_close, needs_paddle_3, sample, tensor
+from tests.support.oracle import Rotation
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 4}
 
@@ -37,6 +38,8 @@ def test_one_whose_scaling_0_1_did_not_keep_refuses_another_base():
     ]
     with pytest.raises(ValueError, match="base cannot change"):
         layer.base = 5.0
+    with pytest.raises(ValueError, match="scaling cannot change"):
+        layer.scaling = None
 
 
 def test_a_pickle_holds_the_arguments_and_no_class_but_the_layers(rng):
@@ -86,3 +89,66 @@ def test_the_attention_layer(rng):
     x = tensor(sample(rng, (2, 7, 16)))
     assert b"fused_rope_paddle._" not in pickle.dumps(layer)
     np.testing.assert_array_equal(round_trip(layer)(x).numpy(), layer(x).numpy())
+
+
+class Gets(RotaryEmbedding):
+    def __getstate__(self):
+        return self.__dict__.copy()
+
+
+class Sets(RotaryEmbedding):
+    def __setstate__(self, state):
+        self.__dict__.update(state)
+
+
+class GetsAndSets(Gets, Sets):
+    pass
+
+
+class Drops(RotaryEmbedding):
+    def __getstate__(self):
+        state = dict(super().__getstate__())
+        del state["cache"]
+        return state
+
+
+@pytest.mark.parametrize("kind", [RotaryEmbedding, Gets, Sets, GetsAndSets, Drops])
+@pytest.mark.parametrize(
+    "duplicate", [pytest.param(round_trip, marks=needs_paddle_3), copy.deepcopy]
+)
+def test_a_subclass_may_treat_the_state_as_its_dict(rng, kind, duplicate):
+    layer, x = (
+        kind(8, base=77.0, scaling={"type": "linear", "factor": 2}),
+        sample(rng, (2, 5, 3, 8)),
+    )
+    layer.cache = None
+    layer.to(dtype="float64")
+    twin = duplicate(layer)
+    assert (twin._dtype, twin.full_name()) == (layer._dtype, layer.full_name())
+    assert twin.scaling == layer.scaling
+    twin.pairing = "adjacent"
+    for each, pairing in ((layer, "half"), (twin, "adjacent")):
+        expected = Rotation.by_base(np.arange(5) / 2, 8, pairing, 77.0).forward(x)
+        assert_close(each(tensor(x))[0], expected)
+
+
+def altered_in_0_1():
+    return pickle.loads(Path(__file__).with_name("altered-layers-0.1.pickle").read_bytes())
+
+
+@needs_paddle_3
+@pytest.mark.parametrize("name", ["Gets", "Sets", "GetsAndSets"])
+def test_such_a_subclass_of_0_1_opens_and_keeps_its_own_scaling(rng, name):
+    x = sample(rng, (2, 5, 3, 8))
+    expected = Rotation.by_base(np.arange(5), 8, "half", 77.0).forward(x)
+    for layer in (altered_in_0_1()[name], round_trip(altered_in_0_1()[name])):
+        assert_close(layer(tensor(x))[0], expected)
+        assert layer.scaling == 8**-0.5
+
+
+@needs_paddle_3
+def test_dynamic_ntk_of_0_1_keeps_the_exponent_of_the_width_it_was_made_with(rng):
+    layer, x = altered_in_0_1()["narrowed from 16 to 8"], sample(rng, (2, 9, 3, 16))
+    base = 1e4 * (2 * 9 / 4 - 1) ** (16 / 14)
+    for each in (layer, round_trip(layer)):
+        assert_close(each(tensor(x))[0], Rotation.by_base(np.arange(9), 8, "half", base).forward(x))

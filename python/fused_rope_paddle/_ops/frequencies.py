@@ -18,7 +18,13 @@ class Frequencies:
     The matrix is not a buffer of the layer, because mixed precision would round one.
     """
 
-    def __init__(self, spectrum: Spectrum, base: float, axes: Sequence[int] | None) -> None:
+    def __init__(
+        self,
+        spectrum: Spectrum,
+        base: float,
+        axes: Sequence[int] | None,
+        ntk_exponent: float | None = None,
+    ) -> None:
         self.spectrum, self._base = spectrum, base
         pairs = len(spectrum.frequencies)
         owners = np.zeros(pairs, int) if axes is None else np.array(axes)
@@ -26,7 +32,8 @@ class Frequencies:
         self._base_suffices = len(mask) == 1 and np.array_equal(
             spectrum.frequencies, geometric(base, pairs)
         )
-        self._base_exponent = pairs / max(pairs - 1, 1)  # A lone pair's frequency is always 1.
+        # A lone pair's frequency is always 1.
+        self._base_exponent = ntk_exponent or pairs / max(pairs - 1, 1)
 
         # Even the scalars are tensors: Paddle rounds a Python number in arithmetic to float32.
         self._arrays = {"short": spectrum.frequencies * mask}

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import paddle
-from paddle import Tensor
+from paddle import Tensor, in_dynamic_mode
 
 from .._arguments import (
     dtype_name,
@@ -18,7 +18,7 @@ from .._arguments import (
 )
 from .._compat.amp import without_amp
 from .._compat.to_static import extent
-from .._layer_settings import Settings
+from .._layer_settings import Settings, checked_settings
 from .dispatch import Attributes, made_once
 from .frequencies import Frequencies
 from .in_place import RotationInPlace
@@ -33,14 +33,21 @@ _MAX_POSITION = 2**53
 
 class LayerOps:
     def __init__(self, settings: Settings) -> None:
-        self.frequencies = Frequencies(settings.spectrum(), settings.base, settings.axes)
+        self.settings, self.was_traced = settings, False
+        base = settings.op_base
+        self.frequencies = Frequencies(
+            settings.spectrum(), base, settings.axes, settings.ntk_exponent
+        )
         self._layout, self._has_axes = settings.layout, settings.axes is not None
         self._attributes = {
             name: getattr(settings, name)
-            for name in ("layout", "pairing", "rotary_start", "rotary_dim", "base", "head_dim")
-        } | {"amplitude": self.frequencies.spectrum.amplitude}
+            for name in ("layout", "pairing", "rotary_start", "rotary_dim", "head_dim")
+        } | {"base": base, "amplitude": self.frequencies.spectrum.amplitude}
         self.rotation = made_once(self._rotation)
         self.split_qkv = made_once(self._split_qkv)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return from_arguments, (self.settings.as_arguments(),)
 
     def _rotation(self, has_k: bool, in_place: bool, inverse: bool) -> Rotation:
         name = f"fused_rope_layer_{'qk' if has_k else 'q'}{'_inplace' if in_place else ''}"
@@ -77,6 +84,8 @@ class LayerOps:
         `x` is "q" or "qkv", as `name` says.
         """
         require_tensor(name, x)
+        if not in_dynamic_mode():
+            self.was_traced = True
         ids, offset = (None, 0) if positions is None else self._ids_and_offset(name, x, positions)
         changes: Attributes = {"offset": offset} if offset else {}
         length = seq_len if seq_len is None else _checked_length(seq_len)
@@ -112,6 +121,11 @@ class LayerOps:
         return positions, 0
 
 
+def from_arguments(arguments: dict[str, Any]) -> LayerOps:
+    """Pickles of a subclass that stores its whole __dict__ name this function."""
+    return LayerOps(checked_settings(**arguments))
+
+
 def _widened(name: str, x: Tensor) -> Tensor:
     """To 64 bits, so that what is added to it neither wraps nor rounds."""
     dtype = dtype_name(x.dtype)
@@ -124,7 +138,10 @@ def _widened(name: str, x: Tensor) -> Tensor:
 def _past_highest(ids: Tensor) -> int | Tensor:
     if 0 in ids.shape:
         return 0
-    return _widened("positions", ids).max().astype("float64") + 1
+    ids = _widened("positions", ids)
+    if -1 in ids.shape:  # They may turn out empty, which max refuses.
+        ids = paddle.concat([ids.flatten(), paddle.full([1], -1, ids.dtype)])
+    return ids.max().astype("float64") + 1
 
 
 def _sum(offset: int, seq: int | Tensor) -> int | Tensor:
