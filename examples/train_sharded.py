@@ -41,8 +41,8 @@ def train(steps: int, mesh: dist.ProcessMesh | None) -> tuple[list[float], set[s
     fused = llama.fused_split(config)
     placements: set[str] = set()
 
-    def split(qkv: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
-        q, k, v = fused(qkv, start)
+    def split(qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = fused(qkv)
         placements.update(str(x.placements) for x in (q, k))
         return q, k, v
 

@@ -16,9 +16,10 @@ RegisterAndList(const paddle::OpMetaInfoMap&, void*) asm(
 
 void RegisterForPrograms() {
   const paddle::OpMetaInfoMap& ops = paddle::OpMetaInfoMap::Instance();
-  // The loader has copied the recorders. Paddle 2.6 would warn on meeting them again.
-  for (const char* name : {kLinearRecorder, kRecorder})
-    const_cast<OpsByName&>(ops.GetMap()).erase(name);
+  // Paddle 2.6 would warn on meeting the recorders again, and crashes if their entries are freed.
+  OpsByName& offered = const_cast<OpsByName&>(ops.GetMap());
+  static const OpsByName::node_type withdrawn[] = {offered.extract(kLinearRecorder),
+                                                   offered.extract(kRecorder)};
   RegisterNamedOps();
   if (RegisterAndList) return void(RegisterAndList(ops, nullptr));
   Require<std::runtime_error>(Register, "this Paddle has no RegisterOperatorWithMetaInfoMap");

@@ -43,7 +43,7 @@ def private_names_in(path):
             name = str(getattr(node.args[1], "value", ""))
         else:
             continue
-        if name.startswith("_") and not name.endswith("__"):
+        if name.startswith("_") and not name.endswith("__") and name != "_replace":  # NamedTuple's.
             yield name
 
 

@@ -168,7 +168,7 @@ def test_static_programs(rng, full_graph):
         ((2, 5, 128), {"packing": "mixed"}, "packing must be one of"),
         ((2, 5, 112), {"num_heads": 3, "packing": "grouped"}, "num_heads must be a multiple"),
         ((2, 5, 128), {"num_kv_heads": 0}, "num_kv_heads must be at least 1"),
-        ((2, 5, 128), {"k_weight": (32,)}, r"k_weight must have shape \[16\], got \[32\]"),
+        ((2, 5, 128), {"k_weight": (24,)}, r"k_weight must have shape \[16\], or \[32\]"),
         ((2, 5, 128), {"positions": (4,)}, "^positions must have shape"),
     ],
 )

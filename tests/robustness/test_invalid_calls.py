@@ -45,13 +45,13 @@ def make_array(rng, spec):
 
 
 def run_eagerly(rng, function, plan, records):
-    arguments, kept = {}, []
+    arguments, kept = {}, {}
     for name, (kind, value) in plan.items():
         if kind != "value":
             array = make_array(rng, value)
             value = paddle.to_tensor(array)
             if kind == "array":
-                kept.append((value, array))
+                kept[name] = value, array
             elif kind == "sparse":
                 value = value.cpu().to_sparse_coo(value.ndim)
             else:
@@ -60,8 +60,9 @@ def run_eagerly(rng, function, plan, records):
         arguments[name] = value
     try:
         function(**arguments)
+        kept = {name: x for name, x in kept.items() if not name.endswith("_cache")}
     finally:
-        for given, array in kept:
+        for given, array in kept.values():
             assert array.size == 0 or given.numpy().tobytes() == array.tobytes()
 
 
