@@ -23,6 +23,9 @@ namespace {
 
 using egr::egr_utils_api::RegisterGradientHookForTensor;
 
+constexpr char kLinearRecorder[] = "fused_rope_recorder_linear";
+constexpr char kRecorder[] = "fused_rope_recorder";
+
 // What is remembered of a tensor that need not stay alive.
 struct Outline {
   common::DDim dims;
@@ -80,6 +83,10 @@ Tensors SavedOf(const Call& call, const Tensors& given, size_t gradients) {
     RequireSaved(next + gradients < given.size());
     tensor = given[next++];
     if (call.inputs[i]->in_span) tensor = ViewOf(tensor, *call.inputs[i]->in_span);
+    // Recomputation gives an empty tensor back without a place.
+    if (common::product(call.inputs[i]->dims) == 0) {
+      tensor = Allocate(call.inputs[i]->dims, call.inputs[i]->dtype, call.place);
+    }
   }
   return saved;
 }

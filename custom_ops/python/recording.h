@@ -11,9 +11,6 @@
 
 namespace fused_rope {
 
-constexpr char kLinearRecorder[] = "fused_rope_recorder_linear";
-constexpr char kRecorder[] = "fused_rope_recorder";
-
 // Adds the two to Paddle's table of custom ops.
 void RegisterRecorders();
 

@@ -1,25 +1,21 @@
 #include "custom_ops/python/registry.h"
 
 #include "custom_ops/named_op.h"
-#include "custom_ops/python/recording.h"
 
 namespace fused_rope {
 
 // paddle::framework::RegisterOperatorWithMetaInfoMap, from libpaddle, which ships no header for it.
 // Newer versions return the ops that they added. The symbol tells which kind this is.
-using OpsByName = std::unordered_map<std::string, std::vector<paddle::OpMetaInfo>>;
-[[gnu::weak, gnu::visibility("default")]] OpsByName
+using AddedOps = std::unordered_map<std::string, std::vector<paddle::OpMetaInfo>>;
+[[gnu::weak, gnu::visibility("default")]] AddedOps
 RegisterAndList(const paddle::OpMetaInfoMap&, void*) asm(
     "_ZN6paddle9framework31RegisterOperatorWithMetaInfoMapB5cxx11ERKNS_13OpMetaInfoMapEPv");
 [[gnu::weak, gnu::visibility("default")]] void Register(const paddle::OpMetaInfoMap&, void*) asm(
     "_ZN6paddle9framework31RegisterOperatorWithMetaInfoMapERKNS_13OpMetaInfoMapEPv");
 
 void RegisterForPrograms() {
-  const paddle::OpMetaInfoMap& ops = paddle::OpMetaInfoMap::Instance();
-  // The loader has copied the recorders. Paddle 2.6 would warn on meeting them again.
-  for (const char* name : {kLinearRecorder, kRecorder})
-    const_cast<OpsByName&>(ops.GetMap()).erase(name);
   RegisterNamedOps();
+  const paddle::OpMetaInfoMap& ops = paddle::OpMetaInfoMap::Instance();
   if (RegisterAndList) return void(RegisterAndList(ops, nullptr));
   Require<std::runtime_error>(Register, "this Paddle has no RegisterOperatorWithMetaInfoMap");
   Register(ops, nullptr);

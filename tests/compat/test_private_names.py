@@ -22,6 +22,7 @@ OWNERS = {
     "_amp_level": AMP_STATE,
     "_bump_inplace_version": paddle.Tensor,
     "_current_expected_place": framework,
+    "_dygraph_guard": framework,
     "_dygraph_tracer": framework,
     "_full_name_scope": framework,
     "_get_amp_attrs": core if IS_3 else None,
@@ -43,7 +44,7 @@ def private_names_in(path):
             name = str(getattr(node.args[1], "value", ""))
         else:
             continue
-        if name.startswith("_") and not name.endswith("__"):
+        if name.startswith("_") and not name.endswith("__") and name != "_replace":  # NamedTuple's.
             yield name
 
 

@@ -7,7 +7,7 @@ import paddle
 import pytest
 from paddle.distributed.fleet.utils import recompute
 
-from fused_rope_paddle import RotaryEmbedding, apex
+from fused_rope_paddle import RotaryEmbedding, apex, rms_norm_rope
 from fused_rope_paddle._ops import dispatch
 from tests.support.catalogue import CATALOGUE, each_op
 from tests.support.helpers import assert_close, gradients_of, sample, static_mode, tensor
@@ -25,6 +25,16 @@ def test_a_gradient_of_none_counts_as_zeros(device, rng, name):
         arriving = [tensor(g) if i == used else None for i, g in enumerate(incoming)]
         gradients = gradients_of(outputs, inputs[: len(entry.variables)], arriving)
         entry.check_gradients(rng, gradients, arrays, incoming)
+
+
+def test_an_empty_batch_under_recompute(rng):
+    x, table = tensor(np.ones((0, 3, 8)), grad=True), tensor(sample(rng, (3, 8)))
+    weight = tensor(sample(rng, 8), grad=True)
+    out = recompute(
+        lambda x: rms_norm_rope(x, table, table, weight) * 1, x * 1, use_reentrant=False
+    )
+    out.sum().backward()
+    assert_close(weight.grad, np.zeros(8))
 
 
 def test_as_recompute_gives_for_an_input_that_it_detaches(rng):

@@ -17,6 +17,7 @@ from tests.patching.support import (
     usual_arguments,
 )
 from tests.support.helpers import assert_close, needs_paddle_3, sample, tensor, values
+from tests.support.oracle import Applied
 
 
 class Scores(paddle.nn.Layer):
@@ -120,15 +121,13 @@ def test_a_slice_to_a_length_that_the_program_does_not_know(rng, recwarn, scale)
 def test_on_a_gpu(rng):
     """With Paddle's GPU kernels unused, it also holds under a Paddle not built for the card."""
     arrays = [sample(rng, x, "bfloat16") for x in [(2, 6, 7, 16), (2, 2, 7, 16), *[(2, 7, 16)] * 2]]
-    paddle.set_device("cpu")
-    expected = rotations.plain(*map(tensor, arrays))
-    paddle.set_device("gpu")
+    expected = map(Applied(*(x[:, None] for x in arrays[2:])).forward, arrays[:2])
     with fused_rope_paddle.patch(Scores()), never_unfused():
         actual = rotations.plain(*(tensor(x, "bfloat16") for x in arrays))
     assert paddle.get_device().startswith("gpu")
     for ours, theirs in zip(actual, expected, strict=True):
         assert ours.place.is_gpu_place()
-        assert_close(ours, values(theirs))
+        assert_close(ours, theirs)
 
 
 def test_bfloat16_under_to_static(rng):

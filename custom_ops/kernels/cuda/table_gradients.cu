@@ -11,7 +11,7 @@
 namespace fused_rope::cuda {
 namespace {
 
-constexpr int kMaxBlockSlots = 32;
+constexpr int kMaxBlockSlots = 64;  // So that the widest head fits in the grid.
 constexpr int kHeadsPerThread = 8;  // At least, where there are that many: they repay the sums.
 constexpr int kEnoughBlocks = 1024;
 

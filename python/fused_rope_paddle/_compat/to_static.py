@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar, cast
 
 import paddle
@@ -37,6 +38,11 @@ def eager_only(function: _F) -> _F:
         return untranslated(function)  # Paddle 2.6 runs that eagerly too.
     paddle.jit.marker.force_dynamic(paddle.jit.not_to_static(function))
     return function
+
+
+def outside_eager_mode() -> AbstractContextManager[None]:
+    """Unlike paddle.enable_static, it restores the mode that it found."""
+    return cast(AbstractContextManager[None], paddle.base.framework._dygraph_guard(None))
 
 
 def extent(x: Tensor, dim: int) -> int | Tensor:

@@ -13,9 +13,10 @@ from typing import Any
 
 import numpy as np
 import paddle
-from paddle.base import core, dygraph, framework
+from paddle.base import core, dygraph
 
 from .._compat.amp import without_amp
+from .._compat.to_static import outside_eager_mode
 from .refusals import Refusal
 
 _TO_STATIC_GUARD = (
@@ -48,7 +49,7 @@ def scratch_program() -> Iterator[None]:
     """Ops are recorded in a program that nobody runs."""
     programs = paddle.static.Program(), paddle.static.Program()
     with (
-        framework._dygraph_guard(None),
+        outside_eager_mode(),
         paddle.static.program_guard(*programs),
         warnings.catch_warnings(),
     ):
