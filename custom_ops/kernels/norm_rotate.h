@@ -39,13 +39,10 @@ struct Paging {
   uint32_t page;
   uint32_t capacity;
 
-  FUSED_ROPE_INLINE const void* AddressOf(Token token) const {
-    const int64_t i = token.batch * batch_stride + token.seq * seq_stride;
-    return static_cast<const char*>(slots) + i * (slots_are_64_bit ? 8 : 4);
-  }
   FUSED_ROPE_INLINE int64_t SlotOf(Token token) const {
-    return slots_are_64_bit ? *static_cast<const int64_t*>(AddressOf(token))
-                            : *static_cast<const int32_t*>(AddressOf(token));
+    const int64_t i = token.batch * batch_stride + token.seq * seq_stride;
+    return slots_are_64_bit ? static_cast<const int64_t*>(slots)[i]
+                            : static_cast<const int32_t*>(slots)[i];
   }
   FUSED_ROPE_INLINE bool Holds(int64_t slot) const {
     return static_cast<uint64_t>(slot) < capacity;

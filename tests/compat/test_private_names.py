@@ -22,6 +22,7 @@ OWNERS = {
     "_amp_level": AMP_STATE,
     "_bump_inplace_version": paddle.Tensor,
     "_current_expected_place": framework,
+    "_dygraph_guard": framework,
     "_dygraph_tracer": framework,
     "_full_name_scope": framework,
     "_get_amp_attrs": core if IS_3 else None,

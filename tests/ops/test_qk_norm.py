@@ -154,6 +154,17 @@ def test_weight_gradients_over_many_tokens_repeat_exactly(device, rng, spans):
         np.testing.assert_array_equal(values(a), values(b))
 
 
+@pytest.mark.parametrize("pairing", ["half", "adjacent_to_half"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("heads", [(8, 1), (16, 1), (17, 2), (30, 3), (1, 22)])
+def test_head_counts_that_leave_a_block_with_spare_rows(device, rng, pairing, dtype, heads):
+    tables = sample(rng, (2, 2, 9, 128))
+    Problem(rng, (2, 9), heads, 128, "hh", dtype).check(
+        lambda q, k, **norm: apply_rotary_pos_emb(q, k, *map(tensor, tables), 2, pairing, **norm),
+        Applied(*tables[:, :, :, None], pairing),
+    )
+
+
 def test_the_weight_of_an_operand_without_heads_gets_zero(rng):
     q, k = tensor(sample(rng, (2, 3, 2, 8)), grad=True), tensor(np.ones((2, 3, 0, 8)), grad=True)
     weight = tensor(sample(rng, 8), grad=True)

@@ -19,26 +19,30 @@ __device__ void StoreFloat8(uint8_t* to, const float* values) {
   }
 }
 
-// Unlike a load, it takes no registers until the value is needed.
-__device__ void PrefetchToL1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
-
-// `head` is the head's offset in a token of the destination.
-template <typename T, int kWidth>
-__device__ void StoreSlot(const float (&values)[2 * kWidth], const Destination& y,
-                          const Paging& paging, Token token, int64_t head, uint2 elements) {
+// Where the item's head goes. Null for a token whose slot is outside the cache.
+template <typename T, typename Lane>
+__device__ void* DestinationOf(const Lane& lane, const Item& item, const Paging& paging,
+                               Token token) {
+  const Destination& y = lane.part.y;
   if (y.is_paged) {
     const int64_t slot = paging.SlotOf(token);
-    if (!paging.Holds(slot)) return;
+    if (!paging.Holds(slot)) return nullptr;
     token = paging.RowOf(slot);
   }
-  const int64_t at = head + y.strides.OfToken(token), step = kWidth == 1 ? y.strides.element : 1;
+  const int64_t at =
+      y.strides.OfToken(token) + y.strides.OfHead(item.head, lane.part.heads_per_group);
+  return static_cast<char*>(y.data) + at * (y.is_float8 ? 1 : sizeof(T));
+}
+
+template <typename T, int kWidth>
+__device__ void StoreSlot(const float (&values)[2 * kWidth], const Destination& y, void* head,
+                          uint2 elements) {
+  const int64_t step = kWidth == 1 ? y.strides.element : 1;
   if (y.is_float8) {
-    StoreFloat8<kWidth>(static_cast<uint8_t*>(y.data) + at + elements.x * step, values);
-    StoreFloat8<kWidth>(static_cast<uint8_t*>(y.data) + at + elements.y * step, values + kWidth);
+    StoreFloat8<kWidth>(static_cast<uint8_t*>(head) + elements.x * step, values);
+    StoreFloat8<kWidth>(static_cast<uint8_t*>(head) + elements.y * step, values + kWidth);
   } else {
-    Slot<T, kWidth>::Rounded(values).Write(static_cast<T*>(y.data) + at, elements, step);
+    Slot<T, kWidth>::Rounded(values).Write(static_cast<T*>(head), elements, step);
   }
 }
 
@@ -84,23 +88,25 @@ __global__ void __launch_bounds__((Bounds<Coefficients, kOnePass>::kThreads),
   };
   Coefficients coefficients;
   Data data;
+  void* destination;
   const auto load = [&](const Item& item) {
     const bool rotates = item.slot < rotated_slots;
     if (rotates) coefficients.Fetch(params.angles, token, item.slot, tiling.window.pairs);
     data = read(item);
+    // Now, while the data is on its way.
+    destination =
+        has_token && item.exists ? DestinationOf<T>(lane, item, params.paging, token) : nullptr;
     coefficients.Finish(params.angles, token, item.slot, tiling.window.pairs, rotates);
   };
   const auto store = [&](const Item& item, float factor) {
-    if (!has_token || !item.exists) return;
+    if (!destination) return;
     float values[2 * kWidth];
 #pragma unroll
     for (int i = 0; i < 2 * kWidth; ++i) values[i] = data[i] * factor;
     lane.template MultiplyByWeight<T>(values, item, params.weight_offset);
     if (part.rotates && item.slot < rotated_slots)
       lane.template Rotate<false>(values, coefficients);
-    StoreSlot<T, kWidth>(values, part.y, params.paging, token,
-                         part.y.strides.OfHead(item.head, part.heads_per_group),
-                         lane.OutputElements(item));
+    StoreSlot<T, kWidth>(values, part.y, destination, lane.OutputElements(item));
   };
 
   const Item first = lane.At(0);
@@ -111,7 +117,6 @@ __global__ void __launch_bounds__((Bounds<Coefficients, kOnePass>::kThreads),
     const Token later = tiling.tokens.Locate(token_index + tokens_ahead);
     Data::Prefetch(head_of(first) + part.x_strides.OfToken(later), first.elements);
   }
-  if (part.y.is_paged && has_token) PrefetchToL1(params.paging.AddressOf(token));
   load(first);
   float squares[] = {squares_of(data, first)};
 #pragma unroll 1

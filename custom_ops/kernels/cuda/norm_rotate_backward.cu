@@ -11,9 +11,10 @@ namespace {
 
 // Leaves the block's sums for its first pass in its partials. Where each head is normalised by
 // itself, the block's rows share a weight and are added up.
-template <int kWidth, typename Lane>
-__device__ void StorePartials(const float (&own)[2 * kWidth], const Lane& lane, const Item& item,
-                              const NormRotateParams& params, float* partials) {
+template <typename Layout, typename Lane>
+__device__ void StorePartials(const float (&own)[2 * Layout::kWidth], const Lane& lane,
+                              const Item& item, const NormRotateParams& params, float* partials) {
+  constexpr int kWidth = Layout::kWidth;
   if (lane.SpansHeads()) {
     float* sums = partials + params.PartialsStart(lane.which) + lane.WeightStart(item);
     if (item.exists) Slot<float, kWidth>::Rounded(own).Write(sums, item.elements, 1);
@@ -29,7 +30,9 @@ __device__ void StorePartials(const float (&own)[2 * kWidth], const Lane& lane, 
   for (int i = 0; i < 2 * kWidth; ++i) cell(own_row, i) = own[i];
   __syncthreads();
   if (threadIdx.x >= tiling.window.count) return;
-  const uint2 elements = item.elements;
+  // Not the item's: a row after the last head has no part, but helps with the sums.
+  const uint2 elements = params.from_adjacent ? tiling.window.AdjacentElements<Layout>(threadIdx.x)
+                                              : tiling.window.Elements<Layout>(threadIdx.x);
   const int distinct = elements.x == elements.y ? kWidth : 2 * kWidth;
   for (int i = own_row; i < distinct; i += rows) {
     float first = 0, second = 0;
@@ -44,6 +47,23 @@ __device__ void StorePartials(const float (&own)[2 * kWidth], const Lane& lane, 
   }
 }
 
+// An item, and where its head lies in the first token.
+template <typename T>
+struct Placed : Item {
+  const T* x;
+  const T* gradient;
+  T* result;
+
+  template <typename Lane>
+  __device__ static Placed At(const Lane& lane, uint32_t pass) {
+    const Item item = lane.At(pass);
+    const Part& part = lane.part;
+    return {item, lane.HeadIn(static_cast<const T*>(part.x), part.x_strides, item),
+            lane.HeadIn(static_cast<const T*>(part.y.data), part.y.strides, item),
+            lane.HeadIn(static_cast<T*>(part.x_gradient), part.x_gradient_strides, item)};
+  }
+};
+
 template <typename T, typename Layout, typename Coefficients, bool kOnePass>
 __global__ void __launch_bounds__(kMaxLanes)
     BackwardKernel(const __grid_constant__ NormRotateParams params,
@@ -53,15 +73,13 @@ __global__ void __launch_bounds__(kMaxLanes)
   const Lane<Layout, Coefficients, kOnePass> lane(params, tiling);
   const Part& part = lane.part;
   const bool normalises = part.norm != Norm::kNone;
-  const Item first = lane.At(0);
-  const auto item_of = [&](uint32_t pass) { return kOnePass ? first : lane.At(pass); };
-  const auto x_of = [&](const Item& item, Token token) {
-    return lane.HeadIn(static_cast<const T*>(part.x), part.x_strides, item) +
-           part.x_strides.OfToken(token);
+  const Placed<T> first = Placed<T>::At(lane, 0);
+  const auto item_of = [&](uint32_t pass) { return kOnePass ? first : Placed<T>::At(lane, pass); };
+  const auto x_of = [&](const Placed<T>& item, Token token) {
+    return item.x + part.x_strides.OfToken(token);
   };
-  const auto gradient_of = [&](const Item& item, Token token) {
-    return lane.HeadIn(static_cast<const T*>(part.y.data), part.y.strides, item) +
-           part.y.strides.OfToken(token);
+  const auto gradient_of = [&](const Placed<T>& item, Token token) {
+    return item.gradient + part.y.strides.OfToken(token);
   };
   const auto partials = [&] { return all_partials + int64_t{blockIdx.x} * params.PartialsSize(); };
   const uint32_t groups_at_once = tiling.row_groups.Quotient(gridDim.x);
@@ -85,7 +103,7 @@ __global__ void __launch_bounds__(kMaxLanes)
 
     Data x;
     float u[kCount], weighted[kCount];  // Both without the scale.
-    const auto load = [&](const Item& item) {
+    const auto load = [&](const Placed<T>& item) {
       const bool exists = has_token && item.exists, rotates = item.slot < rotated_slots;
       Coefficients coefficients;
       Data gradient{};
@@ -109,7 +127,7 @@ __global__ void __launch_bounds__(kMaxLanes)
     float sums[2] = {};
 #pragma unroll 1
     for (uint32_t pass = lane.Passes(); pass-- > 0;) {
-      const Item item = item_of(pass);
+      const Placed<T> item = item_of(pass);
       load(item);
       sums[0] += SumOverSlot<kWidth>(item.elements, [&](int i) { return x[i] * x[i]; });
       sums[1] += SumOverSlot<kWidth>(item.elements, [&](int i) { return x[i] * weighted[i]; });
@@ -121,13 +139,13 @@ __global__ void __launch_bounds__(kMaxLanes)
     const float factor = part.scale * inverse_rms;
     const float along_x = normalises ? sums[1] * per_element * inverse_rms * inverse_rms : 0;
 
-    const auto store = [&](const Item& item) {
+    const auto store = [&](const Placed<T>& item) {
       float values[kCount];
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = factor * (weighted[i] - along_x * x[i]);
       const GroupedStrides& strides = part.x_gradient_strides;
-      T* head = lane.HeadIn(static_cast<T*>(part.x_gradient), strides, item);
-      Data::Rounded(values).Write(head + strides.OfToken(token), item.elements, strides.element);
+      Data::Rounded(values).Write(item.result + strides.OfToken(token), item.elements,
+                                  strides.element);
     };
     if (has_token && first.exists) store(first);
     if (has_token && first.exists && part.weight) {
@@ -136,7 +154,7 @@ __global__ void __launch_bounds__(kMaxLanes)
     }
 #pragma unroll 1
     for (uint32_t pass = 1; pass < lane.Passes(); ++pass) {
-      const Item item = item_of(pass);
+      const Placed<T> item = item_of(pass);
       __syncthreads();
       load(item);
       if (!has_token || !item.exists) continue;
@@ -152,7 +170,7 @@ __global__ void __launch_bounds__(kMaxLanes)
     // Before shared memory is written again.
     if (!Coefficients::kReadsTables || lane.Sharers() > kWarpThreads) __syncthreads();
   }
-  if (all_partials) StorePartials<kWidth>(weight_gradient, lane, first, params, partials());
+  if (all_partials) StorePartials<Layout>(weight_gradient, lane, first, params, partials());
 }
 
 constexpr int kSumElements = 8;
