@@ -20,14 +20,14 @@ void SumAll(const RotateParams& params) {
           const Token token = TokenAt(params, index);
           sums.assign(width, 0);
           for (int head = 0; head < operand.heads; ++head) {
-            WidenStrided<T>(operand.in, operand.in_strides.Offset(token, head), operand.in_strides.element,
-                     row.data(), width);
+            WidenStrided<T>(operand.in, operand.in_strides.Offset(token, head),
+                            operand.in_strides.element, row.data(), width);
             for (int i = 0; i < width; ++i) sums[i] += row[i];
           }
           coefficients.MoveTo(token, /*transposed=*/true);
           coefficients.Apply(sums.data(), row.data(), params.from_adjacent, /*transposed=*/true);
           NarrowStrided<T>(row.data(), width, operand.out, operand.out_strides.Offset(token, 0),
-                    operand.out_strides.element);
+                           operand.out_strides.element);
         }
       });
 }
