@@ -49,14 +49,14 @@ __device__ void StoreSlot(const float (&values)[2 * kWidth], const Destination& 
 // Threads ask L2 for what the threads this much later will read: about half a wave of an H100.
 constexpr int kThreadsAhead = 1 << 16;
 
-// Launch bounds are the portable way to cap registers: 40 a thread with computed coefficients, 56
+// Launch bounds are the portable way to cap registers: 48 a thread with computed coefficients, 56
 // with tables of the data's type, and 128 otherwise. No launch has more than kMaxLanes threads.
 template <typename Coefficients, bool kOnePass>
 struct Bounds {
   static constexpr bool kComputed = !Coefficients::kReadsTables;
   static constexpr bool kLean = kOnePass && sizeof(Coefficients) <= 4 * kMaxAccessBytes;
-  static constexpr int kThreads = kLean && !kComputed ? 576 : kMaxLanes;
-  static constexpr int kBlocks = !kLean ? 1 : kComputed ? 3 : 2;
+  static constexpr int kThreads = !kLean ? kMaxLanes : kComputed ? 640 : 576;
+  static constexpr int kBlocks = kLean ? 2 : 1;
 };
 
 template <typename T, typename Layout, typename Coefficients, bool kOnePass>
