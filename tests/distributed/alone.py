@@ -10,8 +10,9 @@ from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.distributed import position_cases
 from tests.distributed.apply_cases import BOTH, check_apply, check_apply_without_traffic
 from tests.distributed.cases import assert_shard, check, check_without_traffic, shard
-from tests.distributed.norm_cases import check_norm_ops
+from tests.distributed.norm_cases import check_norm_ops, check_qk_norm
 from tests.distributed.softmax_cases import check_softmax, check_softmax_without_traffic
+from tests.support.cache_step import Step
 from tests.support.catalogue import CATALOGUE, each_op
 from tests.support.helpers import sample, tensor, values
 from tests.support.oracle import Rotation, frequencies
@@ -44,6 +45,18 @@ def test_control_learned_tables_gather_heads_that_k_cannot_share():
     options = {"has_peers": False, "learned": BOTH, "heads": (8, 1), "expected": ["-", "-"]}
     with pytest.raises(RuntimeError, match="PADDLE_TRAINER_ENDPOINTS"):
         check_apply(LINE, ["h", "-"], **options)
+
+
+@pytest.mark.parametrize("by_tables", [False, True])
+def test_control_a_norm_across_heads_gathers_them(by_tables):
+    with pytest.raises(RuntimeError, match="PADDLE_TRAINER_ENDPOINTS"):
+        check_qk_norm(LINE, "h", 8, has_peers=False, by_tables=by_tables, size=64)
+
+
+def test_append_kv_refuses_a_distributed_input(rng):
+    q, *others = Step(rng).inputs()
+    with pytest.raises(ValueError, match="q must not be distributed"):
+        RotaryEmbedding(32).append_kv(shard(values(q), LINE, [dist.Replicate()]), *others)
 
 
 def test_nor_for_sharded_ids():
