@@ -51,7 +51,10 @@ def test_under_a_launch(ranks):
 
 
 @pytest.mark.skipif(HAS_SHARDING_RULES, reason="this build has the sharding rules")
-def test_a_build_without_rules_says_so(monkeypatch):
-    monkeypatch.setattr(paddle.Tensor, "is_dist", lambda _: True)
+def test_a_build_without_rules_says_so():
+    mesh = paddle.distributed.ProcessMesh([0])
+    q = paddle.distributed.shard_tensor(
+        tensor(np.ones((1, 2, 2, 8))), mesh, [paddle.distributed.Replicate()]
+    )
     with pytest.raises(NotImplementedError, match=r"no sharding rules: they need Paddle 3\.3"):
-        rope(tensor(np.ones((1, 2, 2, 8))))
+        rope(q)

@@ -31,7 +31,10 @@ def test_an_empty_batch_under_recompute(rng):
     x, table = tensor(np.ones((0, 3, 8)), grad=True), tensor(sample(rng, (3, 8)))
     weight = tensor(sample(rng, 8), grad=True)
     out = recompute(
-        lambda x: rms_norm_rope(x, table, table, weight) * 1, x * 1, use_reentrant=False
+        lambda x: rms_norm_rope(x, table, table, weight) * 1,
+        x * 1,
+        use_reentrant=False,
+        preserve_rng_state=False,
     )
     out.sum().backward()
     assert_close(weight.grad, np.zeros(8))
