@@ -10,7 +10,14 @@ from paddle.distributed.fleet.utils import recompute
 from fused_rope_paddle import RotaryEmbedding, apex, rms_norm_rope
 from fused_rope_paddle._ops import dispatch
 from tests.support.catalogue import CATALOGUE, each_op
-from tests.support.helpers import assert_close, gradients_of, sample, static_mode, tensor
+from tests.support.helpers import (
+    assert_close,
+    gradients_of,
+    needs_paddle_3,
+    sample,
+    static_mode,
+    tensor,
+)
 from tests.support.oracle import Rotation
 
 
@@ -27,6 +34,7 @@ def test_a_gradient_of_none_counts_as_zeros(device, rng, name):
         entry.check_gradients(rng, gradients, arrays, incoming)
 
 
+@needs_paddle_3
 def test_an_empty_batch_under_recompute(rng):
     x, table = tensor(np.ones((0, 3, 8)), grad=True), tensor(sample(rng, (3, 8)))
     weight = tensor(sample(rng, 8), grad=True)
