@@ -6,14 +6,24 @@ find_package(Threads REQUIRED)
 include(cmake/Paddle.cmake)
 
 option(FUSED_ROPE_COMPILE_CUDA "Compile the CUDA code even for a Paddle that cannot load it" OFF)
+option(FUSED_ROPE_CHECK_DRIVER "Refuse an nvcc that is too new for this machine's driver" ON)
 option(FUSED_ROPE_SANITIZE "Build the C++ with AddressSanitizer and UBSan" OFF)
 option(FUSED_ROPE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_CXX_STANDARD 17)
-set(CMAKE_CUDA_STANDARD 17)
+if(NOT CMAKE_CXX_STANDARD)
+  set(CMAKE_CXX_STANDARD 17)
+  if(CMAKE_CXX_FLAGS MATCHES ".*-std=(c|gnu)\\+\\+(2[0-9])")  # Else CMake's own flag would beat it.
+    set(CMAKE_CXX_STANDARD ${CMAKE_MATCH_2})
+  endif()
+elseif(CMAKE_CXX_STANDARD MATCHES "^(98|11|14)$")
+  message(FATAL_ERROR "CMAKE_CXX_STANDARD must be 17 or later, got ${CMAKE_CXX_STANDARD}")
+endif()
+if(NOT CMAKE_CUDA_STANDARD)  # The kernels include no header of Paddle's, and nvcc 11 has no C++20.
+  set(CMAKE_CUDA_STANDARD 17)
+endif()
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${FUSED_ROPE_WERROR})
 set(CMAKE_INSTALL_RPATH "$ORIGIN")  # Paddle's own libraries are loaded before ours.

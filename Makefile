@@ -11,9 +11,12 @@ PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
 # Extras of pyproject.toml. Each has an environment, and its tests are tests/peers/test_<peer>*.py.
 PEERS := paddleformers paddlenlp paddlex transformers
 MORE_TESTS_transformers := tests/peers/test_diffusers*.py
+# Older CPU builds of Paddle 3. Each has a target, such as test-paddle-3.2.2.
+PADDLES := 3.0.0 3.1.1 3.2.2
 
-.PHONY: build test test-peers $(PEERS:%=test-%) test-install test-paddle-2.6 demo generate \
-	finetune bench lint format check-cuda sanitize clean FORCE
+.PHONY: build test test-peers $(PEERS:%=test-%) test-install test-paddles test-paddle-2.6 \
+	$(PADDLES:%=test-paddle-%) test-two-gpus demo generate finetune bench lint format check-cuda \
+	sanitize clean FORCE
 
 build: $(VENV)/ready
 	$(IN_VENV) python setup.py --quiet build_ext --inplace
@@ -55,11 +58,30 @@ format: $(VENV)/ready
 test-install: $(SDIST)
 	scripts/check_install.sh "$(PYTHON)" build/clean $(SDIST)
 
-# The same beside a GPU build of Paddle, then the tests on what was installed. It needs nvcc, no GPU.
+test-paddles: test $(PADDLES:%=test-paddle-%) test-paddle-2.6
+
+# Installs the sdist beside the Paddle $(1), then tests what was installed.
+define test_beside
+CMAKE_ARGS="-DFUSED_ROPE_WERROR=ON $$CMAKE_ARGS" CUDAARCHS=$${CUDAARCHS:-90} \
+	scripts/check_install.sh "$(PYTHON)" $(@:test-%=build/%) "$(SDIST)[test]" $(1) "setuptools>=77"
+$(@:test-%=build/%)/bin/python -m pytest $(PYTEST_ARGS) -m "not download"
+endef
+
+$(PADDLES:%=test-paddle-%): test-paddle-%: $(SDIST)
+	$(call test_beside,paddlepaddle==$*)
+
+# A GPU build. It needs nvcc, and no GPU.
 test-paddle-2.6: $(SDIST)
-	CUDAARCHS=$${CUDAARCHS:-90} CMAKE_ARGS=-DFUSED_ROPE_WERROR=ON scripts/check_install.sh \
-		"$(PYTHON)" build/paddle-2.6 "$(SDIST)[test]" paddlepaddle-gpu==2.6.2 setuptools
-	build/paddle-2.6/bin/python -m pytest $(PYTEST_ARGS) -m "not download"
+	$(call test_beside,paddlepaddle-gpu==2.6.2)
+
+# Paddle 3 on a GPU, and NCCL. Without the first line, the tests would be skipped or use gloo.
+test-two-gpus: build
+	@$(IN_VENV) python -c 'import sys; from fused_rope_paddle import _build_info as b; import paddle; \
+		b.HAS_CUDA and b.HAS_SHARDING_RULES and paddle.device.cuda.device_count() > 1 or sys.exit( \
+		"This needs two GPUs, and paddlepaddle-gpu 3.1 or later. If $(VENV) was made without " \
+		"that Paddle, delete it, and run this again with a PYTHON that has it.")'
+	$(IN_VENV) python -m fused_rope_paddle
+	$(IN_VENV) python -m pytest -m "gpu or launch"
 
 # Compiles the glue for a GPU build of the Paddle in $(VENV), which may itself be a CPU build.
 check-cuda: $(VENV)/ready

@@ -1,4 +1,4 @@
-"""Prints the folder, version and CUDA support of the Paddle to build for, as a CMake list.
+"""Prints what Paddle to build for, as a CMake list: folder, version, CUDA, commit, other devices.
 
 It prints nothing if there is none. It does not import Paddle, which is slow and may need a driver.
 With --user-has-none it only succeeds if it is certain that the user has no Paddle.
@@ -20,7 +20,25 @@ def visible() -> str:
     root = Path(spec.origin).parent
     version = runpy.run_path(str(root / "version" / "__init__.py"))
     has_cuda = str(version["cuda_version"]) != "False"
-    return f"{root};{version['full_version']};{'ON' if has_cuda else 'OFF'}"
+    facts = root, version["full_version"], "ON" if has_cuda else "OFF", version["commit"]
+    return ";".join([*map(str, facts), " or ".join(other_devices(root.parent, version))])
+
+
+def other_devices(site: Path, version: dict[str, object]) -> list[str]:
+    """Those that this Paddle can use, and that we have no kernels for."""
+
+    def was_built_with(*keys: str) -> bool:
+        return any(str(version.get(key)) not in ("None", "False", "") for key in keys)
+
+    # Before Paddle 3.3, only the distribution's name tells of ROCm.
+    names = {path.name.partition("-")[0] for path in site.glob("paddlepaddle*.dist-info")}
+    plugins = Path(os.environ.get("CUSTOM_DEVICE_ROOT", site / "paddle_custom_device"))
+    found = {
+        "ROCm": was_built_with("hip_version") or names & {"paddlepaddle_dcu", "paddlepaddle_rocm"},
+        "XPU": was_built_with("xpu_version", "xpu_xre_version"),
+        "custom devices": plugins.name and any(plugins.glob("*.so")),
+    }
+    return [name for name, is_there in found.items() if is_there]
 
 
 def users_python() -> str | None:

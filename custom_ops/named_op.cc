@@ -185,8 +185,8 @@ void RegisterNamedOp(const Schema& schema, const std::string& name) {
     }
     const Functions& own = functions[order];
     op.Attrs(Names(attributes)).SetKernelFn(own.run).SetInferShapeFn(own.infer_shapes);
-    // Paddle 2.6 refuses this one for gradient ops.
-    if (order == 0 || FUSED_ROPE_PADDLE_MAJOR >= 3) op.SetInferDtypeFn(own.infer_dtypes);
+    // Paddle 2.6 refuses this one for gradient ops. The programs of Paddle 3, PIR, need it.
+    if (order == 0 || FUSED_ROPE_PADDLE_HAS_PIR) op.SetInferDtypeFn(own.infer_dtypes);
 #ifdef FUSED_ROPE_WITH_SPMD
     op.SetInferSpmdFn(own.rule);
     if (order == 0) spmd::RegisterByName(name, own.rule_by_name, own.reverse_rule_by_name);

@@ -17,7 +17,7 @@ class Decisions {
 
   // Open labels take this tensor's sharding. If it `may_replicate`, even where it has none.
   void Follow(const DistMetaTensor& tensor, const Labels& labels, bool may_replicate = true) {
-    for (const auto [dim, label] : labels) {
+    for (const auto& [dim, label] : labels) {
       const Sharding wanted = ShardingOf(tensor, dim);
       if (decided_.count(label) || (wanted.empty() && !may_replicate)) continue;
       const auto pieces = alignment_.pieces.find(label);
@@ -31,7 +31,7 @@ class Decisions {
   TensorDistAttr Place(const DistMetaTensor& lead, const DistMetaTensor& tensor,
                        const Labels& labels) const {
     std::map<int, Sharding> dims;
-    for (const auto [dim, label] : labels) dims[dim] = decided_.at(label);
+    for (const auto& [dim, label] : labels) dims[dim] = decided_.at(label);
     return MakeDistAttr(lead, tensor, dims);
   }
 

@@ -11,7 +11,7 @@ auto WithPaddleErrors(Body&& body) {
   try {
     return body();
   } catch (const TypeError& error) {
-#if FUSED_ROPE_PADDLE_MAJOR >= 3
+#if FUSED_ROPE_PADDLE_HAS_TYPE_ERROR
     PADDLE_THROW(phi::errors::InvalidType("%s", error.what()));
 #else
     PADDLE_THROW(phi::errors::InvalidArgument("%s", error.what()));

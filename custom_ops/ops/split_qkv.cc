@@ -45,7 +45,7 @@ class SplitQkv : public NormOp {
     const Shape &qkv = inputs[0].shape, q = ShapesOfParts(qkv)[0];
     const AngleInputs<Input> angles = AnglesIn(inputs);
     Alignment::Labels of_qkv, of_parts = rotation_.LabelsOfTokens(q, angles);
-    for (const auto [dim, label] : of_parts) of_qkv[PackedDim(dim)] = label;
+    for (const auto& [dim, label] : of_parts) of_qkv[PackedDim(dim)] = label;
     const auto is_per_head = [&](const Input& weight) { return weight.shape[0] == head_dim_; };
     if (is_grouped_ && IsKnown(qkv[-1]) &&
         std::all_of(&inputs[1], &inputs[1 + Weights()], is_per_head)) {

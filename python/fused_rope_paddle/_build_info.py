@@ -23,7 +23,11 @@ def _read() -> dict[str, str]:
 
     import paddle
 
-    found = _describe(paddle.version.full_version, paddle.is_compiled_with_cuda())
+    # Not is_compiled_with_cuda(), which ROCm builds claim too.
+    found = _describe(paddle.version.full_version, str(paddle.version.cuda()) != "False")
+    commit = info.get("paddle_commit", paddle.version.commit)
+    if found == wanted and commit != paddle.version.commit:  # Builds from source are all 0.0.0.
+        wanted, found = f"{wanted} at commit {commit}", f"commit {paddle.version.commit}"
     if found != wanted:
         raise ImportError(
             f"fused_rope_paddle was built for {wanted}, but this is {found}. Rebuild it in its "
@@ -34,3 +38,4 @@ def _read() -> dict[str, str]:
 
 BUILD_INFO = _read()
 HAS_SHARDING_RULES = BUILD_INFO["sharding_rules"] == "ON"
+HAS_CUDA = BUILD_INFO["paddle_cuda"] == "ON"

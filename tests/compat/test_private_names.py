@@ -9,11 +9,12 @@ import inspect
 import paddle
 import pytest
 from paddle.base import core, framework
+from paddle.base.dygraph import base as dygraph
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from fused_rope_paddle._build_info import FOLDER
+from tests.support.helpers import IS_3
 
-IS_3 = paddle.version.major != "2"
 TRACER = framework._dygraph_tracer()
 AMP_STATE = core._get_amp_attrs() if IS_3 else TRACER
 OWNERS = {
@@ -31,6 +32,7 @@ OWNERS = {
     "_local_value": paddle.Tensor,
     "_perform_call": StaticFunction.__subclasses__()[0],
     "_run_custom_op": core.eager,
+    "_to_static_mode_guard_": None if hasattr(dygraph, "to_static_mode_guard") else dygraph,
     "_use_promote": AMP_STATE,
 }
 

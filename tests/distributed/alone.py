@@ -229,6 +229,17 @@ def test_with_several_outputs_hooks_work_and_what_would_crash_raises(rng):
         paddle.grad([rope(q, k)[0]], [q], create_graph=True)
 
 
+@pytest.mark.parametrize("used", [0, 1])
+@pytest.mark.parametrize("seq", [16, 7], ids=["even", "an empty shard"])
+def test_paddle_grad_with_an_unused_output(rng, seq, used):
+    x, g = sample(rng, (2, 2, seq, 2, 8))
+    inputs = [shard(x, LINE, BY_SEQUENCE, grad=True) for _ in range(2)]
+    gradients = paddle.grad([rope(*inputs)[used]], inputs, [shard(g, LINE, BY_SEQUENCE)])
+    expected = Rotation.by_base(np.arange(seq), 8, "adjacent").backward(g)
+    for i, gradient in enumerate(gradients):
+        assert_shard(gradient, expected * (i == used), LINE, BY_SEQUENCE)
+
+
 def test_recompute(rng):
     from paddle.distributed.fleet.utils import recompute
 

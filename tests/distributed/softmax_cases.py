@@ -33,7 +33,8 @@ def check_softmax(mesh, where, mask_dims, has_peers, shape=(8, 8, 8, 24), **opti
     paddle.seed(SEED)
     with paddle.no_grad():
         assert call(*inputs).stop_gradient
-    out = options["through"](call, *inputs) if "through" in options else call(*inputs)
+    through = options.get("through", lambda function, *inputs: function(*inputs))
+    out = through(call, *inputs)
     expected = expect(scores, mask, p=0.25, scale=0.5, causal=True, call=1)
     placed = placements(where, DIMS)
     assert_shard(out, expected.forward(), mesh, placed)
@@ -41,7 +42,15 @@ def check_softmax(mesh, where, mask_dims, has_peers, shape=(8, 8, 8, 24), **opti
     of_scores, of_mask = expected.backward(g)
     assert_shard(inputs[0].grad, of_scores, mesh, placed)
     if mask_dtype == "bool":
-        assert not inputs[1].is_dist()
+        # In Paddle 3.1 and 3.2, recompute itself replicates the plain inputs of any function.
+        control = tensor(mask, "bool")
+        through(
+            lambda x, _: x.clone(),
+            shard(scores, mesh, placed, grad=True),
+            control,
+        )
+        assert inputs[1].is_dist() == control.is_dist()
+        np.testing.assert_array_equal(inputs[1].numpy(), mask)
     elif mask_dims and following == where:
         assert_shard(learned.grad, of_mask, mesh, placements(following, mask_dims))
     elif mask_dims:

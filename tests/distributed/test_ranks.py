@@ -1,7 +1,6 @@
 """Each of these needs processes of its own, because Paddle fixes a process's rank once."""
 
 import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +9,7 @@ import pytest
 
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from fused_rope_paddle._build_info import HAS_SHARDING_RULES
-from tests.support.helpers import needs_rules, run_python, tensor
+from tests.support.helpers import compile_library, needs_rules, run_python, tensor
 
 
 def run_without_peers(script, rank, **environment):
@@ -29,11 +28,7 @@ def with_a_default_place(folder):
     """The environment in which Paddle's CPU build can run a rank that is outside an op's mesh."""
     if paddle.is_compiled_with_cuda():
         return {}
-    source, library = Path(__file__).with_name("default_place.cc"), folder / "default_place.so"
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC"]
-    subprocess.run(
-        [*command, "-I", paddle.sysconfig.get_include(), source, "-o", library], check=True
-    )
+    library = compile_library(Path(__file__).with_name("default_place.cc"), folder)
     return {"LD_PRELOAD": f"{os.environ.get('LD_PRELOAD', '')} {library}"}
 
 
@@ -56,5 +51,5 @@ def test_a_build_without_rules_says_so():
     q = paddle.distributed.shard_tensor(
         tensor(np.ones((1, 2, 2, 8))), mesh, [paddle.distributed.Replicate()]
     )
-    with pytest.raises(NotImplementedError, match=r"no sharding rules: they need Paddle 3\.3"):
+    with pytest.raises(NotImplementedError, match=r"no sharding rules: they need Paddle 3\.1"):
         rope(q)

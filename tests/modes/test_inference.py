@@ -8,17 +8,10 @@ from paddle.static import InputSpec
 from fused_rope_paddle import RotaryEmbedding, packed_positions
 from tests.saved.add import Model, save
 from tests.support.catalogue import CATALOGUE, IN_PROGRAMS
-from tests.support.helpers import assert_close, needs_paddle_3, sample, tensor, values
+from tests.support.helpers import assert_close, needs_paddle_3, predictor_of, sample, tensor, values
 from tests.support.oracle import Rotation, frequencies
 
 pytestmark = needs_paddle_3
-
-
-def predictor_of(path):
-    weights = path.with_suffix(".pdiparams")
-    config = paddle.inference.Config(f"{path}.json", str(weights) if weights.exists() else "")
-    predictor = paddle.inference.create_predictor(config)
-    return lambda *inputs: [paddle.to_tensor(x.numpy()) for x in predictor.run(list(inputs))]
 
 
 def convolution(shape, channels_last):
@@ -56,9 +49,11 @@ class Scaled(paddle.nn.Layer):
     def __init__(self, scheme):
         super().__init__()
         self.rope = RotaryEmbedding(8, scaling={"rope_type": scheme} | SCALINGS[scheme])
+        # Paddle 3.0's predictor needs a weight.
+        self.one = self.create_parameter([1], default_initializer=paddle.nn.initializer.Constant(1))
 
     def forward(self, x, bounds, start):
-        ids = packed_positions(bounds, x.shape[1])
+        x, ids = x * self.one, packed_positions(bounds, x.shape[1])
         return (
             self.rope(x)[0],
             self.rope(x, positions=ids)[0],

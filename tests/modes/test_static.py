@@ -6,9 +6,17 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
+from fused_rope_paddle import RotaryEmbedding, masked_softmax_dropout, rms_norm_rope
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from fused_rope_paddle import masked_softmax_dropout, rms_norm_rope
-from tests.support.helpers import assert_close, needs_paddle_3, sample, static_mode, tensor
+from fused_rope_paddle._compat.to_static import untranslated
+from tests.support.helpers import (
+    assert_close,
+    needs_paddle_3,
+    predictor_of,
+    sample,
+    static_mode,
+    tensor,
+)
 from tests.support.oracle import RmsNorm, Rotation, Softmax
 
 BASE = 1000000.1  # float32 cannot hold it.
@@ -53,7 +61,7 @@ def test_bytecode_translation_does_not_break_the_graph(rng):
 
     traced = []
 
-    @paddle.jit.marker.unified
+    @untranslated
     def note_mode(x):
         traced.append(not paddle.in_dynamic_mode())
         return x
@@ -65,6 +73,35 @@ def test_bytecode_translation_does_not_break_the_graph(rng):
         check(rng, paddle.jit.to_static(model, full_graph=False), 2, 5)
     assert traced
     assert all(traced)
+
+
+class InComprehensions(paddle.nn.Layer):
+    """Each reads `self` from its closure, which Paddle 3.0 garbles at a graph break."""
+
+    def __init__(self):
+        super().__init__()
+        self.rope = RotaryEmbedding(8, pairing="adjacent", base=BASE)
+
+    def forward(self, q, k):
+        data = q, k
+        return [
+            [rope(x, rotary_emb_base=self.rope.base)[0] for x in data],
+            [self.rope(x)[0] for x in data],
+            [self.rope.split_qkv(x.tile([1, 1, 3, 1]).flatten(2), 3, 3)[0] for x in data],
+        ]
+
+
+@needs_paddle_3
+@pytest.mark.parametrize("full_graph", [True, False])
+def test_calls_inside_comprehensions(rng, full_graph):
+    data, rotation = (
+        sample(rng, (2, 2, 5, 3, 8)),
+        Rotation.by_base(np.arange(5), 8, "adjacent", BASE),
+    )
+    model = paddle.jit.to_static(InComprehensions(), full_graph=full_graph)
+    for outputs in model(*map(tensor, data)):
+        for out, x in zip(outputs, data, strict=True):
+            assert_close(out, rotation.forward(x))
 
 
 @pytest.mark.parametrize("operands", [(0,), (0, 1), (0, 2), (0, 1, 2)], ids=str)
@@ -109,9 +146,8 @@ def test_save_and_load(rng, saved):
 
 @needs_paddle_3
 def test_inference(rng, saved):
-    predictor = paddle.inference.create_predictor(paddle.inference.Config(f"{saved}.json", ""))
     data, ids, rotation = draw(rng, 3, 6)
-    outputs = predictor.run([*(tensor(x, "float64") for x in data), tensor(ids, "int64")])
+    outputs = predictor_of(saved)(*(tensor(x, "float64") for x in data), tensor(ids, "int64"))
     for out, x in zip(outputs, data, strict=True):
         np.testing.assert_allclose(out.numpy(), rotation.forward(x), atol=1e-11)
 

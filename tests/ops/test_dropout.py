@@ -7,7 +7,7 @@ from paddle.distributed.fleet.utils import recompute
 from paddle.static import InputSpec
 
 from fused_rope_paddle import masked_softmax_dropout
-from tests.support.helpers import needs_paddle_3, sample, tensor, values
+from tests.support.helpers import needs_paddle_3, predictor_of, sample, tensor, values
 from tests.support.softmax_cases import SEED, assert_close_by_rows, check, expect
 
 
@@ -76,8 +76,5 @@ def test_a_model_saved_in_training_mode_does_not_drop_in_inference(rng, tmp_path
     scores = sample(rng, (2, 3, 4, 16))
     model = paddle.jit.to_static(Twice(), [InputSpec([None] * 4)], full_graph=True)
     paddle.jit.save(model, f"{tmp_path}/model")
-    predictor = paddle.inference.create_predictor(
-        paddle.inference.Config(f"{tmp_path}/model.json", "")
-    )
-    for run in (paddle.jit.load(f"{tmp_path}/model"), lambda x: predictor.run([x])):
+    for run in (paddle.jit.load(f"{tmp_path}/model"), predictor_of(tmp_path / "model")):
         assert_close_by_rows(run(tensor(scores))[0], expect(scores).forward())

@@ -10,14 +10,14 @@ import pytest
 from tests.support.helpers import ROOT
 
 
-def environment(folder, cuda_version=None):
+def environment(folder, cuda_version=None, claims=""):
     """Its interpreter. With a `cuda_version` it has what passes for Paddle 9.9."""
     venv.create(folder, symlinks=True)
     if cuda_version is not None:
         (site,) = folder.glob("lib/*/site-packages")
         (site / "paddle/version").mkdir(parents=True)
         (site / "paddle/__init__.py").touch()
-        facts = f"full_version, cuda_version = '9.9', '{cuda_version}'"
+        facts = f"full_version, cuda_version, commit = '9.9', '{cuda_version}', 'c0ffee'\n{claims}"
         (site / "paddle/version/__init__.py").write_text(facts)
     return folder / "bin/python"
 
@@ -26,7 +26,7 @@ def ask(python, **variables):
     """The version and CUDA support to build for, and whether the install may bring a Paddle."""
     command = [python, ROOT / "cmake/find_paddle.py"]
     options = {"env": {"PATH": os.environ["PATH"]} | variables, "text": True}
-    facts = subprocess.check_output(command, **options).split(";")[1:]
+    facts = subprocess.check_output(command, **options).split(";")[1:3]
     return facts, subprocess.run([*command, "--user-has-none"], **options).returncode == 0
 
 
@@ -55,3 +55,21 @@ def test_it_sees_the_users_environment(tmp_path, isolation, cuda_version, expect
 
 def test_it_brings_no_paddle_where_it_cannot_see_the_users(tmp_path):
     assert ask(environment(tmp_path / "builds-v0/x"), UV="uv") == ([], False)
+
+
+@pytest.mark.parametrize(
+    ("claims", "beside", "expected"),
+    [
+        ("hip_version, xpu_xre_version = None, 'False'", "paddlepaddle-9.9.dist-info", ""),
+        ("hip_version = '6.2'", "", "ROCm"),
+        ("", "paddlepaddle_dcu-9.9.dist-info", "ROCm"),
+        ("xpu_xre_version = '5.0'", "", "XPU"),
+        ("xpu_version = '4.3'", "paddle_custom_device/npu.so", "XPU or custom devices"),
+    ],
+)
+def test_it_names_the_devices_that_we_lack(tmp_path, claims, beside, expected):
+    python = environment(tmp_path, "False", claims)
+    (site,) = tmp_path.glob("lib/*/site-packages")
+    (site / beside).mkdir(parents=True, exist_ok=True)
+    facts = subprocess.check_output([python, ROOT / "cmake/find_paddle.py"], env={}, text=True)
+    assert facts.split(";")[2:] == ["OFF", "c0ffee", expected]

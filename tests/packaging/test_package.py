@@ -16,7 +16,7 @@ from tests.support.helpers import run_python
 
 def import_as_built_with(folder, **changes):
     (folder / "build_info.json").write_text(json.dumps(_build_info.BUILD_INFO | changes))
-    runpy.run_path(shutil.copy(_build_info.__file__, folder))
+    return runpy.run_path(shutil.copy(_build_info.__file__, folder))
 
 
 def test_another_paddle_says_how_to_rebuild(tmp_path):
@@ -26,6 +26,19 @@ def test_another_paddle_says_how_to_rebuild(tmp_path):
         import_as_built_with(
             tmp_path, paddle_cuda="OFF" if paddle.is_compiled_with_cuda() else "ON"
         )
+
+
+def test_two_builds_of_one_version_are_told_apart(tmp_path):
+    with pytest.raises(
+        ImportError, match=f"at commit c0ffee, but this is commit {paddle.version.commit}"
+    ):
+        import_as_built_with(tmp_path, paddle_commit="c0ffee")
+
+
+def test_a_rocm_build_is_not_taken_for_one_with_cuda(tmp_path, monkeypatch):
+    monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
+    monkeypatch.setattr(paddle.version, "cuda_version", "False")
+    assert import_as_built_with(tmp_path, paddle_cuda="OFF")["HAS_CUDA"] is False
 
 
 def test_a_missing_paddle_says_which_to_install(tmp_path, monkeypatch):

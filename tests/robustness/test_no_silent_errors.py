@@ -5,6 +5,7 @@ import paddle
 import pytest
 
 from fused_rope_paddle import SelfMultiheadAttention
+from fused_rope_paddle._compat.to_static import untranslated
 from tests.support.every_op import OPS, WIDTH, Case
 from tests.support.helpers import assert_close, needs_paddle_3, sample, static_mode, tensor, values
 
@@ -88,7 +89,7 @@ def test_in_a_static_program_it_is_right_or_raises(rng, op):
 @pytest.mark.parametrize("op", ["layer", "split_qkv", "softmax"])
 def test_a_to_static_function_may_return_a_gradient(rng, op):
     case = Case(rng, op, 5)
-    call = paddle.jit.marker.unified(lambda x, vector: case.call(x, vector))
+    call = untranslated(lambda x, vector: case.call(x, vector))
 
     @paddle.jit.to_static(full_graph=True)
     def gradient(x, vector, g):

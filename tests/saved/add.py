@@ -7,6 +7,7 @@ from pathlib import Path
 import paddle
 from paddle.static import InputSpec
 
+from fused_rope_paddle._compat.to_static import untranslated
 from tests.support.catalogue import CATALOGUE, IN_PROGRAMS
 
 FOLDER = Path(__file__).with_name("ops")
@@ -18,7 +19,7 @@ class Model(paddle.nn.Layer):
     def __init__(self, entry, before=None):
         super().__init__()
         self.before = paddle.nn.LayerList(before or [])
-        self.call = paddle.jit.marker.unified(lambda inputs: self.run(entry, inputs))
+        self.call = untranslated(lambda inputs: self.run(entry, inputs))
 
     def run(self, entry, inputs):
         inputs = [layer(x) for layer, x in zip(self.before, inputs, strict=False)] or inputs

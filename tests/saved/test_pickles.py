@@ -14,13 +14,16 @@ from tests.support.helpers import assert_close, needs_paddle_3, sample, tensor
 from tests.support.oracle import Rotation
 
 DYNAMIC = {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 4}
+needs_pickled_tensors = pytest.mark.skipif(
+    "__reduce_ex__" not in vars(paddle.Tensor), reason="tensors can be pickled from Paddle 3.3"
+)
 
 
 def round_trip(layer):
     return pickle.loads(pickle.dumps(layer))
 
 
-@needs_paddle_3
+@needs_pickled_tensors
 @pytest.mark.parametrize("file", ["layers-0.1.pickle", "more-layers-0.1.pickle"])
 def test_those_of_0_1_open_and_can_be_pickled_again(file):
     stored = pickle.loads(Path(__file__).with_name(file).read_bytes())
@@ -31,7 +34,7 @@ def test_those_of_0_1_open_and_can_be_pickled_again(file):
             np.testing.assert_allclose(out.numpy(), stored["outputs"][name], rtol=0, atol=1e-6)
 
 
-@needs_paddle_3
+@needs_pickled_tensors
 def test_one_whose_scaling_0_1_did_not_keep_refuses_another_base():
     layer = pickle.loads(Path(__file__).with_name("layers-0.1.pickle").read_bytes())["layers"][
         "yarn"
@@ -72,7 +75,7 @@ def negate(layer, inputs, out):
 
 
 @pytest.mark.parametrize(
-    "duplicate", [pytest.param(round_trip, marks=needs_paddle_3), copy.deepcopy]
+    "duplicate", [pytest.param(round_trip, marks=needs_pickled_tensors), copy.deepcopy]
 )
 def test_what_a_subclass_or_its_user_adds_is_kept(rng, duplicate):
     layer, x = Gated(3.0), tensor(sample(rng, (2, 5, 3, 8)))
@@ -83,7 +86,7 @@ def test_what_a_subclass_or_its_user_adds_is_kept(rng, duplicate):
     np.testing.assert_array_equal(twin(x).numpy(), layer(x).numpy())
 
 
-@needs_paddle_3
+@needs_pickled_tensors
 def test_the_attention_layer(rng):
     layer = SelfMultiheadAttention(16, 2, rope=RotaryEmbedding(8, scaling=DYNAMIC))
     x = tensor(sample(rng, (2, 7, 16)))
@@ -136,7 +139,7 @@ def altered_in_0_1():
     return pickle.loads(Path(__file__).with_name("altered-layers-0.1.pickle").read_bytes())
 
 
-@needs_paddle_3
+@needs_pickled_tensors
 @pytest.mark.parametrize("name", ["Gets", "Sets", "GetsAndSets"])
 def test_such_a_subclass_of_0_1_opens_and_keeps_its_own_scaling(rng, name):
     x = sample(rng, (2, 5, 3, 8))
@@ -146,7 +149,7 @@ def test_such_a_subclass_of_0_1_opens_and_keeps_its_own_scaling(rng, name):
         assert layer.scaling == 8**-0.5
 
 
-@needs_paddle_3
+@needs_pickled_tensors
 def test_dynamic_ntk_of_0_1_keeps_the_exponent_of_the_width_it_was_made_with(rng):
     layer, x = altered_in_0_1()["narrowed from 16 to 8"], sample(rng, (2, 9, 3, 16))
     base = 1e4 * (2 * 9 / 4 - 1) ** (16 / 14)

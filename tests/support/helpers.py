@@ -20,11 +20,10 @@ from fused_rope_paddle._build_info import HAS_SHARDING_RULES
 ROOT = Path(__file__).parents[2]
 DTYPES = ["float16", "bfloat16", "float32", "float64"]
 PAIRINGS = ["half", "adjacent"]
+IS_3 = paddle.version.major != "2"  # A build from source has 0.
 
-needs_rules = pytest.mark.skipif(not HAS_SHARDING_RULES, reason="sharding rules need Paddle 3.3")
-needs_paddle_3 = pytest.mark.skipif(
-    paddle.version.major == "2", reason="needs a feature of Paddle 3"
-)
+needs_rules = pytest.mark.skipif(not HAS_SHARDING_RULES, reason="sharding rules need Paddle 3.1")
+needs_paddle_3 = pytest.mark.skipif(not IS_3, reason="needs a feature of Paddle 3")
 
 
 def numpy_dtype(dtype):
@@ -117,3 +116,23 @@ def run_python(*arguments, **environment):
     )
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-4000:]
     return result.stdout
+
+
+def compile_library(source, folder):
+    """Against Paddle's headers. Returns its path."""
+    library = folder / f"{source.stem}.so"
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-O2", "-shared", "-fPIC"]
+    subprocess.run(
+        [*command, "-I", paddle.sysconfig.get_include(), source, "-o", library], check=True
+    )
+    return library
+
+
+def predictor_of(path):
+    """Calls the model that jit.save put at `path`, through paddle.inference."""
+    weights = Path(f"{path}.pdiparams")
+    if not weights.exists() and paddle.version.full_version.startswith("3.0."):
+        pytest.skip("the predictor of Paddle 3.0 loads no model without weights")
+    config = paddle.inference.Config(f"{path}.json", str(weights) if weights.exists() else "")
+    predictor = paddle.inference.create_predictor(config)
+    return lambda *inputs: [paddle.to_tensor(x.numpy()) for x in predictor.run(list(inputs))]

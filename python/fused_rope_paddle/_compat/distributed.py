@@ -29,7 +29,7 @@ def require_sharding_rules() -> None:
     if not HAS_SHARDING_RULES:
         raise NotImplementedError(
             "got a distributed tensor, but this build of fused_rope_paddle has no sharding rules: "
-            f"they need Paddle 3.3, and this is Paddle {paddle.version.full_version}"
+            f"they need Paddle 3.1 or later, and this is Paddle {paddle.version.full_version}"
         )
 
 
@@ -69,13 +69,18 @@ def call_eagerly(
     )
     if not recording:
         return outputs
-    if len(outputs) > 1:
-        outputs = _ZerosIfUnused.apply(*outputs)
-        _refuse_second_backward(outputs[0])
-        outputs = tuple(map(_with_node_for_hooks, outputs))
-    for output in outputs:
-        native.accept_any_gradient(output)
-    return outputs
+    outputs = tuple(map(_accepting_any_gradient, outputs))
+    if len(outputs) == 1:
+        return outputs
+    outputs = _FirstOrderOnly.apply(*outputs)
+    _refuse_second_backward(outputs[0])
+    return tuple(_accepting_any_gradient(_with_node_for_hooks(x)) for x in outputs)
+
+
+def _accepting_any_gradient(output: Tensor) -> Tensor:
+    """An unused output crashes distributed backward, so it gets sharded zeros."""
+    native.accept_any_gradient(output)
+    return output
 
 
 def _with_node_for_hooks(x: Tensor) -> Tensor:
@@ -123,11 +128,13 @@ def _arange(bounds: tuple[int, int, int], device: str) -> Tensor:
     return from_numpy(np.arange(*bounds, dtype=np.int64))
 
 
-class _ZerosIfUnused(PyLayer):
-    """An unused output crashes distributed backward, but a PyLayer gets sharded zeros for it."""
+class _FirstOrderOnly(PyLayer):
+    """Refuses create_graph, which only a PyLayer can see."""
 
     @staticmethod
     def forward(ctx: Any, *outputs: Tensor) -> tuple[Tensor, ...]:
+        # Under paddle.grad, Paddle 3.1 and 3.2 crash as they make zeros for an unused output.
+        ctx.set_materialize_grads(False)
         return outputs
 
     @staticmethod

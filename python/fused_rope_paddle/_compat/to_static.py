@@ -11,11 +11,13 @@ from typing import Any, TypeVar, cast
 import paddle
 from paddle import Tensor
 from paddle.base import core
+from paddle.base.dygraph import base as dygraph
 from paddle.jit.dy2static.program_translator import StaticFunction
 
 from .._build_info import FOLDER
 
 _F = TypeVar("_F", bound=Callable[..., object])
+_HAS_PIR = paddle.get_flags("FLAGS_enable_pir_api")["FLAGS_enable_pir_api"]  # Not in 2.6.
 _SKIPS = "paddle.jit.to_static skips sharding rules. Use dist.to_static or eager mode."
 
 # Where the default to_static runs our functions eagerly, it would otherwise try to translate the
@@ -28,15 +30,24 @@ def untranslated(function: _F) -> _F:
     if hasattr(paddle.jit, "marker"):
         paddle.jit.marker.unified(function)
         return function
-    paddle.jit.not_to_static(function)
-    return function if inspect.isclass(function) else _hidden_from_bytecode_translator(function)
+    if inspect.isclass(function):  # Without markers, only its methods can be told apart.
+        return function
+    if not _HAS_PIR:
+        return eager_only(function)
+    # Paddle 3.0 puts what is on this list into the graph. A break would do as well, were it not
+    # that one inside a comprehension garbles the closure.
+    from paddle.jit.sot.utils.paddle_api_config import paddle_api_list
+
+    paddle_api_list.append(paddle.jit.not_to_static(function))
+    return function
 
 
 def eager_only(function: _F) -> _F:
     """Like `untranslated`, but the default to_static breaks its graph to call it eagerly."""
+    paddle.jit.not_to_static(function)
     if not hasattr(paddle.jit, "marker"):
-        return untranslated(function)  # Paddle 2.6 runs that eagerly too.
-    paddle.jit.marker.force_dynamic(paddle.jit.not_to_static(function))
+        return _hidden_from_bytecode_translator(function)
+    paddle.jit.marker.force_dynamic(function)
     return function
 
 
@@ -45,13 +56,19 @@ def outside_eager_mode() -> AbstractContextManager[None]:
     return cast(AbstractContextManager[None], paddle.base.framework._dygraph_guard(None))
 
 
+def to_static_mode(is_on: bool) -> AbstractContextManager[None]:
+    """Whether Paddle takes itself to be inside to_static."""
+    guard = getattr(dygraph, "to_static_mode_guard", None) or dygraph._to_static_mode_guard_
+    return cast(AbstractContextManager[None], guard(is_on))
+
+
 def extent(x: Tensor, dim: int) -> int | Tensor:
     """The length of a dimension: a number if the program knows it, else a tensor."""
     return x.shape[dim] if x.shape[dim] >= 0 else paddle.shape(x)[dim]
 
 
 def _hidden_from_bytecode_translator(function: _F) -> _F:
-    """The translator of Paddle 2.6 heeds no marker, and garbles the calls that it splits."""
+    """Before Paddle 3.1 the translator heeds no marker, and garbles the calls that it splits."""
     from paddle.jit.sot.psdb import fallback
 
     @functools.wraps(function)

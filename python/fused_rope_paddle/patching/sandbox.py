@@ -16,13 +16,8 @@ import paddle
 from paddle.base import core, dygraph
 
 from .._compat.amp import without_amp
-from .._compat.to_static import outside_eager_mode
+from .._compat.to_static import outside_eager_mode, to_static_mode
 from .refusals import Refusal
-
-_TO_STATIC_GUARD = (
-    "_to_static_mode_guard_" if paddle.version.major == "2" else "to_static_mode_guard"
-)
-_to_static_mode = getattr(dygraph.base, _TO_STATIC_GUARD)
 
 is_checking = contextvars.ContextVar("is_checking", default=False)  # Inside eager_on_cpu.
 
@@ -34,7 +29,7 @@ def eager_on_cpu(*, gradients: bool) -> Iterator[None]:
     try:
         with (
             _random_state_kept(),
-            _to_static_mode(False),
+            to_static_mode(False),
             dygraph.guard(paddle.CPUPlace()),
             paddle.set_grad_enabled(gradients),
             without_amp(),
