@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from paddle import Tensor
 
 from . import RotaryEmbedding, __version__, masked_softmax_dropout, rms_norm_rope
-from ._build_info import BUILD_INFO, FOLDER, HAS_SHARDING_RULES
+from ._build_info import BUILD_INFO, FOLDER, HAS_CUDA, HAS_SHARDING_RULES
+from ._compat.devices import OTHER_DEVICES
 from ._compat.registry import native
 
 TOLERANCE = 1e-5
@@ -23,7 +24,7 @@ def find_devices() -> dict[str, str]:
     simd = "AVX2" if native.cpu_uses_avx2() else "baseline instructions"
     devices = {"cpu": f"{native.cpu_threads()} threads, {simd}"}
     cuda = paddle.device.cuda
-    for i in range(cuda.device_count() if paddle.is_compiled_with_cuda() else 0):
+    for i in range(cuda.device_count() if HAS_CUDA else 0):
         major, minor = cuda.get_device_capability(i)
         devices[f"gpu:{i}"] = f"{cuda.get_device_name(i)}, sm_{major}{minor}"
     return devices
@@ -52,13 +53,15 @@ def run_ops() -> Iterator[tuple[str, Tensor, NDArray[np.float64]]]:
 
 def main() -> int:
     argparse.ArgumentParser(prog="python -m fused_rope_paddle", description=__doc__).parse_args()
-    has_cuda = paddle.is_compiled_with_cuda()
     print(f"fused_rope_paddle {__version__}, in {FOLDER}")
     print(f"Python {platform.python_version()}")
-    print(f"Paddle {paddle.version.full_version}, {'GPU' if has_cuda else 'CPU'} build")
+    build = f"{'with' if HAS_CUDA else 'without'} CUDA, commit {paddle.version.commit[:10]}"
+    print(f"Paddle {paddle.version.full_version}, {build}")
     kernels = f"{BUILD_INFO['cuda_architectures']}, by nvcc {BUILD_INFO['nvcc_version']}"
-    print(f"CUDA architectures: {kernels if has_cuda else 'none'}")
-    print(f"Sharding rules: {'built in' if HAS_SHARDING_RULES else 'none; they need Paddle 3.3'}")
+    print(f"CUDA architectures: {kernels if HAS_CUDA else 'none'}")
+    print(f"Sharding rules: {'built in' if HAS_SHARDING_RULES else 'none; they need Paddle 3.1'}")
+    for name in OTHER_DEVICES:
+        print(f"{name}: not supported. patch() leaves calls there to the original code")
 
     failures = 0
     for device, description in find_devices().items():

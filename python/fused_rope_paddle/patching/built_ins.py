@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any
 
 from paddle.incubate.nn import functional as incubate
 
 from .. import functional
+from .._compat import devices
+from .._compat.to_static import untranslated
 from .bindings import globals_of, module_globals_holding
 from .changes import ALREADY_REPLACED, Changes
 
@@ -27,12 +31,26 @@ def replace_built_ins() -> Changes:
     changes = Changes()
     for name in BUILT_INS:
         built_in, ours = getattr(incubate, name), getattr(functional, name)
-        if built_in is ours:
+        if inspect.unwrap(built_in) is inspect.unwrap(ours):
             changes.skipped[built_in_name(name)] = ALREADY_REPLACED
         else:
+            if devices.OTHER_DEVICES:
+                ours = _by_device(built_in, ours)
             changes.restore.callback(_replace(built_in, ours))
             changes.replaced.append(built_in_name(name))
     return changes
+
+
+def _by_device(built_in: Callable[..., Any], ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Ours, except on a device that we have no kernels for."""
+
+    @untranslated
+    @functools.wraps(ours)
+    def function(*args: Any, **kwargs: Any) -> Any:
+        is_theirs = devices.on_other_device((*args, *kwargs.values()))
+        return (built_in if is_theirs else ours)(*args, **kwargs)
+
+    return function
 
 
 def _replace(built_in: object, ours: object) -> Callable[[], None]:

@@ -12,6 +12,7 @@ from paddle import Tensor
 from paddle.base.dygraph.base import in_to_static_mode
 from paddle.jit.dy2static.program_translator import convert_to_static
 
+from .._compat import devices
 from .._compat.to_static import untranslated
 from .checking import Checker
 from .forms import Form, describe, small_form
@@ -43,6 +44,8 @@ class Replacement:
         @functools.wraps(original)
         def function(*args: Any, **kwargs: Any) -> Any:
             values = (*args, *kwargs.values()) if kwargs else args
+            if devices.OTHER_DEVICES and devices.on_other_device(values):
+                return self._run_original(args, kwargs)
             # This runs in every layer. Comparing these is several times as fast as hashing them.
             call = [(x.shape, x.dtype) if type(x) is Tensor else describe(x) for x in values]
             if kwargs:
