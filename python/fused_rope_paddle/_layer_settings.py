@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from ._arguments import is_tensor, require_choice, require_finite, require_integer, require_positive
-from ._models.rotation import MAX_HEAD_DIM
-from ._models.scaling import Spectrum, make_spectrum, scheme_of
+from ._models.rotation import MAX_HEAD_DIM, UNSCALED_KEYS
+from ._models.scaling import Spectrum, make_spectrum, scheme_of, unread_keys
 from ._ops.rotation import LAYOUTS, PAIRINGS
 
 DEFAULT_BASE = 10000.0
@@ -59,6 +60,8 @@ class Settings:
         settings = checked_settings(**arguments)
         if name in ("base", "rotary_dim", "scaling"):
             settings.refuse_what_scaling_cannot_set()
+        if name == "scaling":
+            settings.warn_of_unread_keys()
         return settings
 
     @property
@@ -94,6 +97,15 @@ class Settings:
             )
         if scaling.get("mrope_section") is not None and self.axes is None:
             raise ValueError("axes must be given with scaling['mrope_section']: use from_config")
+
+    def warn_of_unread_keys(self) -> None:
+        """A mistyped key would otherwise leave its default in force."""
+        given = {key: x for key, x in (self.scaling or {}).items() if x is not None}
+        if given and (unread := {*unread_keys(given)} - UNSCALED_KEYS):
+            warnings.warn(
+                f"{scheme_of(given)} scaling does not apply these keys: {sorted(unread, key=str)}",
+                stacklevel=3,
+            )
 
 
 def checked_settings(

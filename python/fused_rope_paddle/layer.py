@@ -94,6 +94,7 @@ class RotaryEmbedding(paddle.nn.Layer):
             settings = dataclasses.replace(settings, base=None)
         settings.require_window_to_fit()
         settings.refuse_what_scaling_cannot_set()
+        settings.warn_of_unread_keys()
         self._configure(LayerOps(settings))
 
     @classmethod
@@ -269,7 +270,7 @@ class RotaryEmbedding(paddle.nn.Layer):
 
         Args:
             qkv: The layout's batch and sequence, then (num_heads + 2 * num_kv_heads) * head_dim.
-            num_heads: Of q, on all ranks together.
+            num_heads: Of q. All that qkv holds: for a plain tensor under fleet, this rank's.
             num_kv_heads: Of k, and of v.
             positions: As for calling the layer.
             seq_len: Likewise.

@@ -123,3 +123,17 @@ def test_the_length_follows_from_ids_or_with_several_axes(rng, scheme, as_ids, a
 def test_bad_scaling_is_named(scaling, message):
     with pytest.raises(ValueError, match=message):
         RotaryEmbedding(WIDTH, scaling=scaling)
+
+
+def test_a_mistyped_key_is_named(recwarn):
+    yarn = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
+    layer = RotaryEmbedding(8, scaling=yarn | {"rope_theta": 1e4, "unset": None})
+    assert not recwarn
+    with pytest.warns(UserWarning, match=r"yarn scaling does not apply .*\['beta_fats'\]"):
+        RotaryEmbedding(8, scaling=yarn | {"beta_fats": 16})
+    with pytest.warns(UserWarning, match="beta_fats"):
+        layer.scaling = yarn | {"beta_fats": 16}
+    config = {"model_type": "llama", "head_dim": 8, "rope_scaling": yarn | {"beta_fats": 16}}
+    with pytest.warns(UserWarning, match="beta_fats") as caught:
+        RotaryEmbedding.from_config(config)
+    assert len(caught) == 1

@@ -10,7 +10,7 @@ from .axes import InBlocks, Interleaved
 from .family import Family
 from .grids import Grid
 from .keys import BASE, SHARE, Settings, flag, integer, is_null, positive
-from .scaling import MAX_LENGTH, ORIGINAL_LENGTH, geometric, scheme_of
+from .scaling import MAX_LENGTH, ORIGINAL_LENGTH, geometric, scheme_of, unread_keys
 
 MAX_HEAD_DIM = 2**22
 # What `rope_parameters` may hold without naming a scaling type.
@@ -97,7 +97,8 @@ def _scaling(rope: Settings, config: Settings, family: Family) -> Settings | Non
         scaling.setdefault(ORIGINAL_LENGTH, config[MAX_LENGTH])
     if scheme == "proportional":
         scaling[SHARE] = (config | rope).get(SHARE)
-    return scaling
+    unread = unread_keys(scaling)  # from_config has its own warning for these.
+    return {key: value for key, value in scaling.items() if key not in unread}
 
 
 def _rotary_dim(settings: Settings, head_dim: int) -> int | None:
