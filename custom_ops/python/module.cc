@@ -129,7 +129,6 @@ void BindSchema(py::module_& module) {
       .def_readonly("outputs", &Schema::outputs)
       .def_readonly("for_backward", &Schema::for_backward)
       .def_property_readonly("is_linear", has(kLinear))
-      .def_property_readonly("reads_views", has(kReadsViews))
       .def_property_readonly("is_in_place", has(kInPlace))
       .def_property_readonly("attributes", [](const Schema& schema) {
         return py::list(StoredAttributesOf(*schema.make()));

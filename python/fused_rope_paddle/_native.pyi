@@ -19,7 +19,6 @@ class Schema:
     for_backward: list[str]
     attributes: list[str]
     is_linear: bool
-    reads_views: bool
     is_in_place: bool
 
 class Op:

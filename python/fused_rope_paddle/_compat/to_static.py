@@ -1,4 +1,4 @@
-"""What paddle.jit.to_static needs to be told, and to be kept from."""
+"""What paddle.jit.to_static needs to be told."""
 
 from __future__ import annotations
 
@@ -12,13 +12,12 @@ import paddle
 from paddle import Tensor
 from paddle.base import core
 from paddle.base.dygraph import base as dygraph
-from paddle.jit.dy2static.program_translator import StaticFunction
+from paddle.jit.dy2static.program_translator import convert_to_static
 
 from .._build_info import FOLDER
 
 _F = TypeVar("_F", bound=Callable[..., object])
 _HAS_PIR = paddle.get_flags("FLAGS_enable_pir_api")["FLAGS_enable_pir_api"]  # Not in 2.6.
-_SKIPS = "paddle.jit.to_static skips sharding rules. Use dist.to_static or eager mode."
 
 # Where the default to_static runs our functions eagerly, it would otherwise try to translate the
 # bytecode of all that they call, and garble it.
@@ -62,6 +61,11 @@ def to_static_mode(is_on: bool) -> AbstractContextManager[None]:
     return cast(AbstractContextManager[None], guard(is_on))
 
 
+def translated_if_tracing(function: _F) -> _F:
+    """For a user's function that an untranslated one calls."""
+    return cast(_F, convert_to_static(function)) if dygraph.in_to_static_mode() else function
+
+
 def extent(x: Tensor, dim: int) -> int | Tensor:
     """The length of a dimension: a number if the program knows it, else a tensor."""
     return x.shape[dim] if x.shape[dim] >= 0 else paddle.shape(x)[dim]
@@ -82,51 +86,3 @@ def _hidden_from_bytecode_translator(function: _F) -> _F:
 
     vars(hidden)["__signature__"] = inspect.signature(function)  # to_static binds inputs by it.
     return cast(_F, hidden)
-
-
-def refuse_shards_under_jit(traced_as_distributed: bool) -> None:
-    """Makes the to_static function that is being traced, if any, refuse sharded tensors.
-
-    jit.to_static runs on the local shard as if it were a plain tensor, so every shard would be
-    rotated as the start of the sequence. The op cannot tell: only the function sees the real
-    arguments, now and when its program is reused. dist.to_static never calls the function.
-    """
-    frame = inspect.currentframe()
-    while frame is not None:
-        if "self" in frame.f_code.co_varnames[:1]:
-            function = frame.f_locals.get("self")
-            if isinstance(function, StaticFunction):
-                _guard(function)
-                if frame.f_code.co_name == "_perform_call":
-                    _refuse_shards(frame.f_locals["args"], frame.f_locals["kwargs"])
-                    if traced_as_distributed:  # Through a weight or a closure.
-                        raise NotImplementedError(f"got a distributed tensor, but {_SKIPS}")
-        frame = frame.f_back
-
-
-def refuse_recompute_pass() -> None:
-    """For a random op. The pass of dist.to_static runs ops again without restoring generators."""
-    if "/auto_parallel/rc_" in paddle.base.framework._full_name_scope():
-        raise NotImplementedError(
-            "p must be 0 inside recompute under dist.to_static, where backward would draw "
-            "another mask. Move the call out of the recomputed part, or use eager mode."
-        )
-
-
-def _guard(function: Any) -> None:
-    if "_perform_call" in vars(function):
-        return
-    perform_call = function._perform_call
-
-    def guarded(*args: Any, **kwargs: Any) -> Any:
-        _refuse_shards(args, kwargs)
-        return perform_call(*args, **kwargs)
-
-    function._perform_call = guarded
-
-
-def _refuse_shards(*arguments: object) -> None:
-    for x in paddle.utils.flatten(arguments):
-        is_distributed = isinstance(x, paddle.Tensor) and x.is_dist()
-        if is_distributed and not all(p.is_replicated() for p in x.placements):
-            raise NotImplementedError(f"got a tensor placed as {x.placements}, but {_SKIPS}")

@@ -14,7 +14,7 @@ from paddle import Tensor, in_dynamic_mode, is_grad_enabled
 from paddle.framework import in_dynamic_or_pir_mode
 
 from .._arguments import dtype_name, require_tensor
-from .._compat import distributed, to_static
+from .._compat import distributed, static_refusals
 from .._compat.amp import without_amp
 from .._compat.registry import SCHEMAS, call_by_name, native
 
@@ -83,7 +83,7 @@ class Op:
         if is_distributed:
             distributed.require_sharding_rules()
         if not eager:
-            to_static.refuse_shards_under_jit(is_distributed)
+            static_refusals.refuse_shards_under_jit(is_distributed)
         with without_amp():
             inputs, changes = self.prepare(inputs, is_distributed)
         attributes = op.replace(changes).stored_attributes()

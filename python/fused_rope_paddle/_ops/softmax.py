@@ -7,7 +7,8 @@ import itertools
 import paddle
 
 from .._compat.distributed import global_positions
-from .._compat.to_static import extent, refuse_recompute_pass
+from .._compat.static_refusals import refuse_recompute_pass
+from .._compat.to_static import extent
 from .dispatch import Attributes, Inputs, Op
 
 _sites = itertools.count()

@@ -9,11 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from paddle import Tensor
-from paddle.base.dygraph.base import in_to_static_mode
-from paddle.jit.dy2static.program_translator import convert_to_static
 
 from .._compat import devices
-from .._compat.to_static import untranslated
+from .._compat.to_static import translated_if_tracing, untranslated
 from .checking import Checker
 from .forms import Form, describe, small_form
 from .recipe import Recipe
@@ -89,5 +87,4 @@ class Replacement:
     def _run_original(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         # to_static leaves a replacement as it is, but the original may need translating: a slice
         # up to a size that is not known yet would otherwise be a slice up to -1.
-        original = convert_to_static(self._original) if in_to_static_mode() else self._original
-        return original(*args, **kwargs)
+        return translated_if_tracing(self._original)(*args, **kwargs)
