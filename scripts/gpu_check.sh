@@ -12,6 +12,13 @@ python=${PYTHON:-python3}
 export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 read -ra pytest <<< "-m pytest -q -p no:cacheprovider ${PYTEST_ARGS:-}"
 
+# Paddle's pool would hide an overrun inside a larger allocation. A host's backtrace takes the GIL.
+sanitize() {
+  FLAGS_use_system_allocator=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
+    --report-api-errors no --show-backtrace device --kernel-name kns=fused_rope \
+    "$python" "${pytest[@]}" -m "gpu and not (huge or pooled)" "${@:2}"
+}
+
 # Else the tests would all be skipped, and pass.
 "$python" -c 'import paddle; assert paddle.device.cuda.device_count(), "Paddle finds no GPU"'
 
@@ -23,13 +30,9 @@ while (($#)); do
     test) "$python" "${pytest[@]}" -m "gpu or launch" ;;
     sanitize)
       for tool in memcheck racecheck; do
-        # Paddle's pool would hide an overrun inside a larger allocation.
-        # The test of several threads hangs under this tool, and the generated calls are many.
-        FLAGS_use_system_allocator=1 compute-sanitizer --tool $tool --error-exitcode 1 \
-          --report-api-errors no --kernel-name kns=fused_rope \
-          "$python" "${pytest[@]}" -m "gpu and not (huge or pooled)" \
-          --ignore tests/robustness --ignore tests/packaging
-      done ;;
+        sanitize $tool --ignore tests/robustness --ignore tests/packaging  # Those take too long.
+      done
+      sanitize memcheck tests/robustness/test_concurrency.py ;;
     bench) exec "$python" -m benchmarks "$@" ;;
     *) echo "unknown stage: $stage" >&2 && exit 2 ;;
   esac

@@ -1,6 +1,8 @@
 // Where each token's rotation comes from.
 #pragma once
 
+#include <cmath>
+
 #include "custom_ops/kernels/types.h"
 
 namespace fused_rope {
@@ -61,6 +63,8 @@ enum class AngleSource : int {
   kBase,         // angle[pair] = position * base^(-2 * pair / width).
 };
 
+constexpr int kFirstFrequencies = 8;
+
 struct Angles {
   AngleSource source;
   Positions positions;
@@ -74,8 +78,16 @@ struct Angles {
   bool negates_sin;      // Turn the other way.
 
   const double* frequencies;  // Contiguous [positions.axes, pairs], in radians per position.
-  double log2_ratio;          // kBase: log2 of the ratio of each frequency to the one before.
   double amplitude;           // Multiplies the cos and sin that are computed.
+
+  // kBase: log2 of the ratio of each frequency to the one before, and the first few.
+  double log2_ratio;
+  double first_frequencies[kFirstFrequencies];
+
+  void SetBase(double base, int width) {
+    log2_ratio = -2 * std::log2(base) / width;
+    for (int i = 0; i < kFirstFrequencies; ++i) first_frequencies[i] = std::exp2(i * log2_ratio);
+  }
 
   // With a row for each token.
   static Angles OfTables(const Table& cos, const Table& sin, int64_t rows, bool are_wide) {
@@ -89,6 +101,9 @@ struct Angles {
     return angles;
   }
 
+  bool VaryByBatch() const {
+    return positions.batch_stride || cos.batch_stride || sin.batch_stride || radians.batch_stride;
+  }
   FUSED_ROPE_INLINE bool ReadsTables() const {
     return source == AngleSource::kCosSin || source == AngleSource::kRadians;
   }

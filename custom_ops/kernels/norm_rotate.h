@@ -24,7 +24,7 @@ struct GroupedStrides {
   FUSED_ROPE_INLINE int64_t OfToken(Token token) const {
     return token.batch * batch + token.seq * seq;
   }
-  FUSED_ROPE_INLINE int64_t OfHead(uint32_t index, uint32_t heads_per_group) const {
+  int64_t OfHead(uint32_t index, uint32_t heads_per_group) const {
     if (index < heads_per_group) return index * head;
     return index / heads_per_group * group + index % heads_per_group * head;
   }

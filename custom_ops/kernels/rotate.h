@@ -7,7 +7,7 @@
 namespace fused_rope {
 
 constexpr int kMaxOperands = 3;
-constexpr int kMaxHeadExtent = 1 << 22;  // Of heads and of head_dim: what one CUDA grid spans.
+constexpr int kMaxHeadExtent = 1 << 22;  // Of heads and of head_dim, so that indices fit 32 bits.
 
 // One of q, k and v. Unless the rotation is in place, `in` and `out` do not overlap.
 struct Operand {

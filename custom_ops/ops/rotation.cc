@@ -209,7 +209,7 @@ Angles Rotation::AnglesOf(DataType data, int width, const AngleInputs<Tensor>& i
     angles.frequencies = static_cast<const double*>(DataOf(*frequencies));
   } else {
     angles.source = AngleSource::kBase;
-    angles.log2_ratio = -2 * std::log2(base) / width;
+    angles.SetBase(base, width);
   }
   return angles;
 }

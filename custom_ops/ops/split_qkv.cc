@@ -23,7 +23,7 @@ class SplitQkv : public NormOp {
     const int rank = rotation_.layout.rank - 1;
     Require(qkv.rank() == rank && MayEqual(qkv[-1], Width() / ShardsOf(qkv)), "qkv must have ",
             rank, " dimensions, the last of (num_heads + 2 * num_kv_heads) * head_dim = ", Width(),
-            ", got shape ", qkv);
+            ", got shape ", qkv, ". A plain tensor under fleet takes its own rank's head counts.");
     for (size_t i = 0; i < Weights(); ++i) {
       const int64_t heads = ShapesOfParts(qkv)[PartOfWeight(i)][rotation_.layout.heads];
       CheckWeightShape(inputs[1 + i], heads, head_dim_);

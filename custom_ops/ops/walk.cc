@@ -8,7 +8,7 @@ namespace fused_rope {
 namespace {
 
 // The one in which q and k differ. Else, of those that share a row of the tables, the innermost in
-// memory: a thread rotates two heads with the entries that it has read. -1 if there is none.
+// memory: a thread rotates several heads with the entries that it has read. -1 if there is none.
 int ChooseHeadsDim(const Aligned& q, const Aligned& k, const Aligned& table) {
   const auto cost = [&](int dim) {
     const bool is_usable = q.extents[dim] > 1 && q.extents[dim] <= kMaxHeadExtent;

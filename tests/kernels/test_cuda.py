@@ -131,6 +131,19 @@ def test_heads_as_streams_in_groups_of_any_size(rng, heads):
     assert_close(out, Rotation.by_base(np.arange(37), 64, "half").forward(x).swapaxes(1, 2))
 
 
+@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize("heads", [1, 3, 11])
+@pytest.mark.parametrize(("dim", "width"), [(72, 72), (100, 100), (80, 20), (34, 34), (302, 270)])
+def test_each_width_of_vector_and_rows_of_several_heads(rng, dim, width, heads, pairing):
+    """With one head, a row is made of batches."""
+    x, g = sample(rng, (2, 5, 37, heads, dim), "bfloat16")
+    leaf = tensor(x, "bfloat16", grad=True)
+    out, _ = RotaryEmbedding(dim, rotary_dim=width, pairing=pairing)(leaf, positions=90_000)
+    rotation = Rotation.by_base(90_000 + np.arange(37), width, pairing)
+    assert_close(out, rotation.forward(x))
+    assert_close(*gradients_of([out], [leaf], [tensor(g, "bfloat16")]), rotation.backward(g))
+
+
 @pytest.mark.pooled
 def test_split_qkv_is_one_kernel_and_saves_only_its_inputs(rng, tmp_path):
     layer, rotation = RotaryEmbedding(64), Rotation.by_base(np.arange(16), 64, "half")

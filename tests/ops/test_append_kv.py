@@ -15,7 +15,7 @@ from tests.support.helpers import (
     tensor,
     values,
 )
-from tests.support.oracle import Rotation
+from tests.support.oracle import HeadNorm, Rotation
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
@@ -58,6 +58,21 @@ def test_layouts_with_flat_slots_and_a_narrower_v(device, rng, layout):
     rotation = Rotation.by_base(7 + np.arange(q.shape[1]), 32, "half")
     assert_close(out, in_layout(rotation.forward(q), layout), noise=64)
     step.check_caches(rotation.forward(k), v[..., :24])
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "v_dim"), [(8, 520, 1026), (2, 1024, 1537), (2, 128, 12304)]
+)
+def test_a_norm_across_heads_beside_a_v_that_takes_several_passes(device, rng, heads, dim, v_dim):
+    step, weight = Step(rng, (heads, 1), dim, "bfloat16"), sample(rng, heads * dim)
+    (q, k, _), v = step.split(step.qkv), sample(rng, (2, 3, 1, v_dim), "bfloat16")
+    step.before = [step.before[0], sample(rng, (BLOCKS, PAGE, 1, v_dim), "bfloat16")]
+    step.memory = [tensor(x, "bfloat16") for x in step.before]
+    inputs = *(tensor(x, "bfloat16") for x in (q, k, v)), *step.memory, tensor(step.slots, "int32")
+    out = RotaryEmbedding(dim).append_kv(*inputs, q_weight=tensor(weight))
+    rotation = Rotation.by_base(np.arange(3), dim, "half")
+    assert_close(out, rotation.forward(HeadNorm(weight).forward(q)), noise=64)
+    step.check_caches(rotation.forward(k), v)
 
 
 def test_both_caches_in_one_tensor(device, rng):

@@ -64,6 +64,9 @@ class Problem:
         ((16, 2), 256, 64, 0, "hh", 1),  # Qwen3-Next
         ((40, 40), 128, 128, 0, "aa", 0),  # Wan
         ((48, 8), 128, 64, 0, "aa", 0),  # MiniMax
+        ((40, 8), 128, 128, 0, "aa", 0),  # OLMo 2
+        ((16, 16), 72, 72, 0, "hh", 0),
+        ((128, 3), 128, 128, 0, "aa", 0),
         ((3, 1), 80, 32, 16, "a-", 0.5),
         ((5, 3), 7, 4, 1, "ha", 0),
         ((2, 3), 1024, 1024, 0, "-a", 0),
@@ -146,10 +149,11 @@ def test_a_strided_weight(rng):
 
 
 @pytest.mark.parametrize("spans", ["hh", "aa"])
-def test_weight_gradients_over_many_tokens_repeat_exactly(device, rng, spans):
-    problem = Problem(rng, (3, 700), (4, 2), 64, spans, "bfloat16")
-    rotation = Rotation.by_base(np.arange(700), 64, "half")
-    first, second = (problem.check(RotaryEmbedding(64), rotation)[2:] for _ in range(2))
+@pytest.mark.parametrize("dim", [64, 80])
+def test_weight_gradients_over_many_tokens_repeat_exactly(device, rng, spans, dim):
+    problem = Problem(rng, (3, 700), (7, 2), dim, spans, "bfloat16")
+    rotation = Rotation.by_base(np.arange(700), dim, "half")
+    first, second = (problem.check(RotaryEmbedding(dim), rotation)[2:] for _ in range(2))
     for a, b in zip(first, second, strict=True):
         np.testing.assert_array_equal(values(a), values(b))
 

@@ -13,7 +13,8 @@ from tests.support.softmax_cases import SEED, assert_close_by_rows, check, expec
 
 DTYPES = ["float16", "bfloat16", "float32"]
 # On both sides of each change in how the GPU shares out a row.
-LENGTHS = [1, 2, 7, 8, 12, 33, 64, 197, 512, 520, 1025, 2048, 3080, 16388, 24584, 32776, 131072]
+LENGTHS = [1, 2, 7, 8, 12, 25, 26, 33, 64, 197, 512, 520, 577, 1025, 1280, 2048, 3080, 16388]
+LENGTHS += [24584, 32761, 32762, 32776, 131072]
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

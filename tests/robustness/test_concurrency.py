@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from tests.support.every_op import OPS, Case
-from tests.support.helpers import tensor, values
+from tests.support.helpers import IS_3, tensor, values
 
 SEQ = 2100  # Enough for the CPU kernels to start threads of their own.
 
@@ -35,6 +35,10 @@ def test_several_threads(device, rng):
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(
+    not IS_3 and not any(paddle.get_flags("FLAGS_use_system_allocator").values()),
+    reason="the pool of Paddle 2.6 hands a stream memory that another is still using",
+)
 def test_several_streams(rng):
     cases = [Case(rng, op, SEQ) for op in OPS * 2]
     streams, results = [paddle.device.Stream() for _ in cases], []

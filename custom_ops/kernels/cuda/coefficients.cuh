@@ -46,6 +46,17 @@ class TableCoefficients {
     }
   }
 
+  // For a later Fetch, which would otherwise queue behind the data's prefetches.
+  __device__ static void Prefetch(const Angles& angles, Token token, uint32_t slot,
+                                  uint32_t pairs) {
+    const int64_t row = angles.positions.At(token);
+    if (!angles.HasRow(row)) return;
+    const uint2 columns = Layout::Columns(slot, pairs);
+    const uint2 at{columns.x >> angles.per_pair, columns.y >> angles.per_pair};
+    Entries::Prefetch(RowOf(angles.cos, token, row), at, angles.cos.column_stride);
+    Entries::Prefetch(RowOf(angles.sin, token, row), at, angles.sin.column_stride);
+  }
+
   __device__ void Finish(const Angles& angles, Token, uint32_t, uint32_t, bool rotates) {
     if (!rotates || !angles.negates_sin) return;
     sin_.first.Negate();
@@ -59,9 +70,13 @@ class TableCoefficients {
  private:
   using Entries = Slot<Entry, Layout::kWidth>;
 
+  __device__ static const Entry* RowOf(const Table& table, Token token, int64_t row) {
+    return Settled(static_cast<const Entry*>(table.data) + table.RowOffset(token, row));
+  }
+
   __device__ static Entries Read(const Table& table, Token token, int64_t row, uint2 columns,
                                  bool per_pair) {
-    const auto* entries = static_cast<const Entry*>(table.data) + table.RowOffset(token, row);
+    const Entry* entries = RowOf(table, token, row);
     if constexpr (Layout::kPairsShareVector) {
       using Whole = Vector<Entry, Layout::kWidth>;
       constexpr int kPairs = Layout::kWidth / 2;
@@ -98,6 +113,7 @@ class ComputedCoefficients {
   static constexpr int kSharedBytesPerSlot = Layout::kWidth * sizeof(Pair);
 
   __device__ void Fetch(const Angles&, Token, uint32_t, uint32_t) const {}
+  __device__ static void Prefetch(const Angles&, Token, uint32_t, uint32_t) {}
 
   __device__ void Finish(const Angles& angles, Token token, uint32_t slot, uint32_t pairs,
                          bool rotates) const {
@@ -133,8 +149,13 @@ class ComputedCoefficients {
     }
     if (angles.source == AngleSource::kBase) {
       const double position = positions.RealAt(token);
+      uint32_t known = ~0u;  // A float64 exp2 costs more than all the rest, so pairs share one.
+      double radians;
       fill([&](uint32_t pair) {
-        return Turning(position * exp2(pair * angles.log2_ratio), angles);
+        const uint32_t within = pair % kFirstFrequencies, first = pair - within;
+        if (first != known) radians = position * exp2(first * angles.log2_ratio);
+        known = first;
+        return Turning(radians * angles.first_frequencies[within], angles);
       });
     } else if (angles.source == AngleSource::kFrequencies) {
       const double position = positions.RealAt(token);
@@ -182,12 +203,14 @@ class ComputedCoefficients {
 
   __device__ static Pair Turning(double radians, const Angles& angles) {
     const double turns = radians * kTurnsPerRadian;
-    const Real half_turns = 2 * static_cast<Real>(turns - rint(turns));
+    const Real fraction = turns - rint(turns);
     Real cos, sin;
-    if constexpr (std::is_same_v<Real, float>) {
-      sincospif(half_turns, &sin, &cos);
+    if constexpr (sizeof(T) == 2) {  // Off by 5e-7 at most: a thousandth of the data's rounding.
+      __sincosf(fraction * static_cast<float>(2 * M_PI), &sin, &cos);
+    } else if constexpr (sizeof(T) == 4) {
+      sincospif(2 * fraction, &sin, &cos);
     } else {
-      sincospi(half_turns, &sin, &cos);
+      sincospi(2 * fraction, &sin, &cos);
     }
     const Real amplitude = angles.amplitude;
     cos *= amplitude;

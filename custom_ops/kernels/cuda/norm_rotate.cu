@@ -19,54 +19,45 @@ __device__ void StoreFloat8(uint8_t* to, const float* values) {
   }
 }
 
-// Where the item's head goes. Null for a token whose slot is outside the cache.
-template <typename T, typename Lane>
-__device__ void* DestinationOf(const Lane& lane, const Item& item, const Paging& paging,
+template <typename T>
+__device__ int ElementBytes(const Destination& y) {
+  return y.is_float8 ? 1 : sizeof(T);
+}
+
+// Where the item's row goes. Null for a token whose slot is outside the cache.
+template <typename T>
+__device__ char* DestinationOf(const Destination& y, const Item& item, const Paging& paging,
                                Token token) {
-  const Destination& y = lane.part.y;
   if (y.is_paged) {
     const int64_t slot = paging.SlotOf(token);
     if (!paging.Holds(slot)) return nullptr;
     token = paging.RowOf(slot);
   }
-  const int64_t at =
-      y.strides.OfToken(token) + y.strides.OfHead(item.head, lane.part.heads_per_group);
-  return static_cast<char*>(y.data) + at * (y.is_float8 ? 1 : sizeof(T));
+  const int64_t start = y.strides.OfToken(token) + item.Start(y.strides);
+  return static_cast<char*>(y.data) + start * ElementBytes<T>(y);
 }
 
 template <typename T, int kWidth>
-__device__ void StoreSlot(const float (&values)[2 * kWidth], const Destination& y, void* head,
+__device__ void StoreSlot(const float (&values)[2 * kWidth], const Destination& y, char* head,
                           uint2 elements) {
   const int64_t step = kWidth == 1 ? y.strides.element : 1;
   if (y.is_float8) {
-    StoreFloat8<kWidth>(static_cast<uint8_t*>(head) + elements.x * step, values);
-    StoreFloat8<kWidth>(static_cast<uint8_t*>(head) + elements.y * step, values + kWidth);
+    StoreFloat8<kWidth>(reinterpret_cast<uint8_t*>(head) + elements.x * step, values);
+    StoreFloat8<kWidth>(reinterpret_cast<uint8_t*>(head) + elements.y * step, values + kWidth);
   } else {
-    Slot<T, kWidth>::Rounded(values).Write(static_cast<T*>(head), elements, step);
+    Slot<T, kWidth>::Rounded(values).Write(reinterpret_cast<T*>(head), elements, step);
   }
 }
 
-// Threads ask L2 for what the threads this much later will read: about half a wave of an H100.
-constexpr int kThreadsAhead = 1 << 16;
-
-// Launch bounds are the portable way to cap registers: 48 a thread with computed coefficients, 56
-// with tables of the data's type, and 128 otherwise. No launch has more than kMaxLanes threads.
-template <typename Coefficients, bool kOnePass>
-struct Bounds {
-  static constexpr bool kComputed = !Coefficients::kReadsTables;
-  static constexpr bool kLean = kOnePass && sizeof(Coefficients) <= 4 * kMaxAccessBytes;
-  static constexpr int kThreads = !kLean ? kMaxLanes : kComputed ? 640 : 576;
-  static constexpr int kBlocks = kLean ? 2 : 1;
-};
-
-template <typename T, typename Layout, typename Coefficients, bool kOnePass>
-__global__ void __launch_bounds__((Bounds<Coefficients, kOnePass>::kThreads),
-                                  (Bounds<Coefficients, kOnePass>::kBlocks))
+template <typename Lane>
+__global__ void __launch_bounds__(Lane::kMaxThreads)
     NormRotateKernel(const __grid_constant__ NormRotateParams params,
                      const __grid_constant__ NormTiling tiling, uint32_t tokens_ahead) {
-  constexpr int kWidth = Layout::kWidth;
+  const Lane lane(params, tiling);
+  constexpr int kWidth = Lane::kWidth, kHeads = Lane::kHeads;
+  using T = typename Lane::T;
+  using Coefficients = typename Lane::Coefficients;
   using Data = Slot<T, kWidth>;
-  const Lane<Layout, Coefficients, kOnePass> lane(params, tiling);
   const Part& part = lane.part;
   const uint32_t token_index = tiling.row_groups.Quotient(blockIdx.x) * blockDim.z + threadIdx.z;
   const Token token = tiling.tokens.Locate(token_index);
@@ -75,83 +66,126 @@ __global__ void __launch_bounds__((Bounds<Coefficients, kOnePass>::kThreads),
   const uint32_t rotated_slots =
       has_token && (part.rotates || !Coefficients::kReadsTables) ? tiling.window.rotated : 0;
 
-  const auto head_of = [&](const Item& item) {
-    return lane.HeadIn(static_cast<const T*>(part.x), part.x_strides, item);
+  const GroupedStrides& strides = part.x_strides;
+  const auto row_of = [&](const Item& item, Token where) {
+    return Settled(static_cast<const T*>(part.x) + item.Start(strides) + strides.OfToken(where));
   };
-  const auto read = [&](const Item& item) {
-    if (!has_token || !item.exists) return Data{};
-    return Data::Read(head_of(item) + part.x_strides.OfToken(token), item.elements,
-                      part.x_strides.element);
+  const auto read = [&](Data(&to)[kHeads], const Item& item) {
+    const T* head = row_of(item, token);
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h, head = Settled(head + strides.head)) {
+      to[h] = {};
+      if (has_token && h < item.heads) to[h] = Data::Read(head, item.elements, strides.element);
+    }
   };
-  const auto squares_of = [&](const Data& values, const Item& item) {
-    return SumOverSlot<kWidth>(item.elements, [&](int i) { return values[i] * values[i]; });
+  // The sum and trigonometry delay a thread's stores, so too few loads would be in flight.
+  const auto prefetch = [&](const Item& item) {
+    if (token_index + tokens_ahead >= tiling.tokens.count) return;
+    const Token later = tiling.tokens.Locate(token_index + tokens_ahead);
+    const T* head = row_of(item, later);
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h, head = Settled(head + strides.head)) {
+      if (h < item.heads) Data::Prefetch(head, item.elements, strides.element);
+    }
+    if (threadIdx.y == 0 && item.slot < rotated_slots) {
+      Coefficients::Prefetch(params.angles, later, item.slot, tiling.window.pairs);
+    }
   };
   Coefficients coefficients;
-  Data data;
-  void* destination;
+  Data data[kHeads];
+  char* destination;
   const auto load = [&](const Item& item) {
+    read(data, item);
     const bool rotates = item.slot < rotated_slots;
+    coefficients = {};  // Else the last pass's would keep their registers.
     if (rotates) coefficients.Fetch(params.angles, token, item.slot, tiling.window.pairs);
-    data = read(item);
     // Now, while the data is on its way.
-    destination =
-        has_token && item.exists ? DestinationOf<T>(lane, item, params.paging, token) : nullptr;
+    if (Lane::kOnePass) prefetch(item);
+    destination = has_token ? DestinationOf<T>(part.y, item, params.paging, token) : nullptr;
     coefficients.Finish(params.angles, token, item.slot, tiling.window.pairs, rotates);
-  };
-  const auto store = [&](const Item& item, float factor) {
-    if (!destination) return;
-    float values[2 * kWidth];
-#pragma unroll
-    for (int i = 0; i < 2 * kWidth; ++i) values[i] = data[i] * factor;
-    lane.template MultiplyByWeight<T>(values, item, params.weight_offset);
-    if (part.rotates && item.slot < rotated_slots)
-      lane.template Rotate<false>(values, coefficients);
-    StoreSlot<T, kWidth>(values, part.y, destination, lane.OutputElements(item));
   };
 
   const Item first = lane.At(0);
   AwaitEarlierKernels();
-  // Trigonometry delays a thread's stores, so too few loads would be in flight without this.
-  if (!Coefficients::kReadsTables && first.exists &&
-      token_index + tokens_ahead < tiling.tokens.count) {
-    const Token later = tiling.tokens.Locate(token_index + tokens_ahead);
-    Data::Prefetch(head_of(first) + part.x_strides.OfToken(later), first.elements);
-  }
   load(first);
-  float squares[] = {squares_of(data, first)};
+  float squares[kHeads];
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h) squares[h] = Dot<kWidth>(data[h], data[h], first.elements);
 #pragma unroll 1
   for (uint32_t pass = 1; pass < lane.Passes(); ++pass) {
     const Item item = lane.At(pass);
-    squares[0] += squares_of(read(item), item);
+    Data more[kHeads];
+    read(more, item);
+    squares[0] += Dot<kWidth>(more[0], more[0], item.elements);
   }
   lane.Sum(squares);
-  const float inverse_rms = rsqrtf(squares[0] * tiling.inverse_size[lane.which] + params.eps);
-  const float factor = part.scale * (part.norm == Norm::kNone ? 1 : inverse_rms);
 
-  store(first, factor);
+  const auto store = [&](const Item& item) {
+    if (!destination) return;
+    float values[kHeads][2 * kWidth], weights[2 * kWidth] = {};
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      if (h == 0 || lane.SpansHeads()) lane.ReadWeights(weights, item, h);
+      const float inverse_rms = rsqrtf(squares[h] * tiling.inverse_size[lane.which] + params.eps);
+      const float factor = part.scale * (part.norm == Norm::kNone ? 1 : inverse_rms);
+      const float offset = factor * lane.WeightOffset(params);
+#pragma unroll
+      for (int i = 0; i < 2 * kWidth; ++i) {
+        values[h][i] = data[h][i] * fmaf(weights[i], factor, offset);
+      }
+    }
+    if (part.rotates && item.slot < rotated_slots) {
+      lane.template Rotate<false>(values, coefficients);
+    }
+    const uint2 elements = lane.OutputElements(item);
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h, destination += part.y.strides.head * ElementBytes<T>(part.y)) {
+      if (h < item.heads) StoreSlot<T, kWidth>(values[h], part.y, Settled(destination), elements);
+    }
+  };
+  store(first);
 #pragma unroll 1
   for (uint32_t pass = 1; pass < lane.Passes(); ++pass) {
     __syncthreads();  // The coefficients are about to be overwritten.
     const Item item = lane.At(pass);
     load(item);
-    store(item, factor);
+    store(item);
   }
+}
+
+// Returns false if the work needs more passes than this instance has.
+template <typename Lane>
+bool TryLaunch(const NormRotateParams& params, cudaStream_t stream) {
+  const NormPlan plan = NormPlan::Of<Lane>(params);
+  if (Lane::kOnePass && !plan.is_one_pass) return false;
+  const dim3 grid(plan.tiling.token_groups * plan.row_groups);
+  LaunchKernel(NormRotateKernel<Lane>, {grid, plan.block, plan.shared_bytes}, stream, params,
+               plan.tiling, TokensAhead(plan.block.x * plan.block.y, plan.row_groups));
+  return true;
+}
+
+template <typename T, typename Layout, typename Coefficients>
+void Launch(const NormRotateParams& params, cudaStream_t stream) {
+  // Tables that are wider than the data take more registers, which leaves fewer threads.
+  constexpr bool kIsWide = sizeof(Coefficients) > 4 * kMaxAccessBytes;
+  using Rows = Lane<T, Layout, Coefficients, HeadsFor<T, Layout>(64), kIsWide ? 512 : 768>;
+  if constexpr (Rows::kHeads == 2) {  // A lone head has no use for the second's registers.
+    using Lone = Lane<T, Layout, Coefficients, 1, kIsWide ? 768 : 1024>;
+    const bool is_lone = std::all_of(std::begin(params.parts), std::end(params.parts),
+                                     [](const Part& x) { return x.heads <= 1; });
+    if (is_lone && TryLaunch<Lone>(params, stream)) return;
+  }
+  if (TryLaunch<Rows>(params, stream)) return;
+  TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, stream);
 }
 
 }  // namespace
 
-void NormRotate(const NormRotateParams& params, cudaStream_t stream) {
+void NormRotate(const NormRotateParams& given, cudaStream_t stream) {
+  const NormRotateParams params = WithLargeGroups(given);
   WithNormKernel(params, [&](auto data, auto layout, auto coefficients) {
-    using Layout = decltype(layout);
-    using Coefficients = typename decltype(coefficients)::Type;
-    const NormLaunch plan = NormLaunch::Of<Layout, Coefficients>(params);
-    const dim3 grid(plan.tiling.token_groups * plan.row_groups);
-    using T = typename decltype(data)::Type;
-    const auto kernel = plan.is_one_pass ? NormRotateKernel<T, Layout, Coefficients, true>
-                                         : NormRotateKernel<T, Layout, Coefficients, false>;
-    const uint32_t tokens_ahead = kThreadsAhead / (plan.block.x * plan.block.y) / plan.row_groups;
-    LaunchKernel(kernel, {grid, plan.block, plan.shared_bytes}, stream, params, plan.tiling,
-                 tokens_ahead);
+    Launch<typename decltype(data)::Type, decltype(layout), typename decltype(coefficients)::Type>(
+        params, stream);
   });
 }
 

@@ -1,4 +1,4 @@
-// A thread rotates one slot of a row, which is two consecutive heads of one operand. It does so
+// A thread rotates one slot of a row, which is a few consecutive heads of one operand. It does so
 // once, with no loop. At memory speed a thread has time for only a few hundred instructions, so
 // the host settles all that it can.
 #include "custom_ops/kernels/rotate.h"
@@ -12,29 +12,52 @@
 namespace fused_rope::cuda {
 namespace {
 
-constexpr int kHeadsPerRow = 2;  // They share coefficients and an address computation.
-constexpr int kMaxBlockSlots = 64;
+// A row's heads share coefficients and an address computation. With narrow vectors there are more,
+// so that this work is spread over as many bytes.
+template <typename Data>
+constexpr int kHeadsPerRow = std::min<int>(4 * kMaxAccessBytes / sizeof(Data), 8);
+
+// A prefetch pays only for runs of several whole vectors. Elsewhere it costs up to a quarter.
+template <typename Data>
+constexpr bool kMayPrefetch = sizeof(Data) == 2 * kMaxAccessBytes;
+constexpr int kLeastPrefetchedSlots = 4;
+
 constexpr int kMaxGridZ = 65535;
 // Where each head is a stream through memory: more at once slow it, and fewer repeat the angles.
-constexpr int kStreamedRows = 4;
+constexpr int kStreamedHeads = 8;
 constexpr int64_t kStretchBytes = 8 << 20;  // Read and written, they leave tables in any large L2.
 
-// Blocks are [slots, rows, tokens]. The grid's y has the groups of slots and its x those of tokens.
-// Groups of rows go where memory has the heads: in x, within each group of tokens, or else in z.
-// Otherwise z has stretches of the sequence, so that all batches read their tables from L2.
+// Blocks are [slots, rows, tokens]. The grid's x has the groups of tokens, and within them those of
+// slots. Groups of rows go where memory has the heads: in x, within each group of tokens, or else
+// in z. Otherwise z has stretches of the sequence, so that all batches read their tables from L2.
 struct Tiling {
   TokenOrder tokens;  // Of one stretch.
   SlotMap slots;
   uint32_t first_row[kMaxOperands];
+  Divider slot_groups;
   Divider row_groups;
   uint32_t rows_per_z;
   uint32_t tokens_per_z;
+  uint32_t tokens_ahead;  // Of the prefetch, if there is one.
+
+  // The block's stretch has such a token only if this returns true.
+  __device__ bool Locate(uint32_t index, const RotateParams& params, Token& token) const {
+    token = tokens.Locate(index);
+    token.seq += blockIdx.z * tokens_per_z;
+    return index < tokens.count && token.seq < static_cast<uint32_t>(params.seq);
+  }
 };
 
 template <typename Layout, bool kFromAdjacent, typename Row, typename Coefficients>
-__device__ void RotateRow(Row& row, const Coefficients& coefficients, bool transposed) {
-  transposed ? RotateSlots<Layout, true, kFromAdjacent>(row, coefficients)
-             : RotateSlots<Layout, false, kFromAdjacent>(row, coefficients);
+__device__ void RotateRow(Row& row, int heads, const Coefficients& coefficients, bool transposed) {
+  const auto rotate = [&](auto is_transposed) {
+#pragma unroll
+    for (auto& step : row) {
+      RotateSlots<Layout, decltype(is_transposed)::value, kFromAdjacent>(step, coefficients);
+      if ((heads -= kHeadsPerStep) <= 0) break;
+    }
+  };
+  transposed ? rotate(std::true_type{}) : rotate(std::false_type{});
 }
 
 // Eight blocks leave 64 registers a thread, which is enough unless the tables are wider than the
@@ -46,19 +69,20 @@ template <typename T, typename Layout, typename Coefficients>
 __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
     RotateKernel(const __grid_constant__ RotateParams params,
                  const __grid_constant__ Tiling tiling) {
-  const uint32_t slot = blockIdx.y * blockDim.x + threadIdx.x;
-  const uint32_t row = tiling.row_groups.Remainder(blockIdx.x) * blockDim.y + threadIdx.y +
+  using Data = Slot<T, Layout::kWidth>;
+  constexpr int kWidth = Layout::kWidth, kHeads = kHeadsPerRow<Data>;
+  const uint32_t slot = tiling.slot_groups.Remainder(blockIdx.x) * blockDim.x + threadIdx.x;
+  const uint32_t block = tiling.slot_groups.Quotient(blockIdx.x);
+  const uint32_t row = tiling.row_groups.Remainder(block) * blockDim.y + threadIdx.y +
                        blockIdx.z * tiling.rows_per_z;
-  const uint32_t token_index = tiling.row_groups.Quotient(blockIdx.x) * blockDim.z + threadIdx.z;
-  Token token = tiling.tokens.Locate(token_index);
-  token.seq += blockIdx.z * tiling.tokens_per_z;
-  const bool in_range = token_index < tiling.tokens.count &&
-                        token.seq < static_cast<uint32_t>(params.seq) && slot < tiling.slots.count;
+  const uint32_t token_index = tiling.row_groups.Quotient(block) * blockDim.z + threadIdx.z;
+  Token token;
+  const bool in_range = tiling.Locate(token_index, params, token) && slot < tiling.slots.count;
   const bool rotates = in_range && slot < tiling.slots.rotated;
 
   const int which = (row >= tiling.first_row[1]) + (row >= tiling.first_row[2]);
   const Operand& operand = params.operands[which];
-  const int first_head = (row - tiling.first_row[which]) * kHeadsPerRow;
+  const int first_head = (row - tiling.first_row[which]) * kHeads;
   const int heads_left = in_range ? operand.heads - first_head : 0;
   const bool reorders = kMayReorder<Layout, Coefficients> && params.from_adjacent;
   const auto elements_where = [&](bool is_adjacent) {
@@ -69,12 +93,26 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   const uint32_t pairs = tiling.slots.pairs;
 
   AwaitEarlierKernels();
-  using Data = Slot<T, Layout::kWidth>;
-  Data data[kHeadsPerRow];
-  const T* in = static_cast<const T*>(operand.in) + operand.in_strides.Offset(token, first_head);
-#pragma unroll
-  for (int h = 0; h < kHeadsPerRow; ++h, in += operand.in_strides.head) {
-    if (h < heads_left) data[h] = Data::Read(in, sources, operand.in_strides.element);
+  Data data[kHeads / kHeadsPerStep][kHeadsPerStep];
+  const auto head = [&](int h) -> Data& { return data[h / kHeadsPerStep][h % kHeadsPerStep]; };
+  const auto row_of = [&](Token where) {
+    return static_cast<const T*>(operand.in) + operand.in_strides.Offset(where, first_head);
+  };
+  ForEachHead<kHeads, kWidth>(row_of(token), sources, operand.in_strides, heads_left,
+                              [&](int h, const T* first, const T* second) {
+                                head(h) = {Load<kWidth>(first), Load<kWidth>(second)};
+                              });
+
+  if (kMayPrefetch<Data> && tiling.tokens_ahead > 0) {
+    Token later;
+    if (tiling.Locate(token_index + tiling.tokens_ahead, params, later)) {
+      ForEachHead<kHeads, kWidth>(row_of(later), sources, operand.in_strides, heads_left,
+                                  [](int, const T* first, const T* second) {
+                                    Prefetch(first);
+                                    Prefetch(second);
+                                  });
+      if (rotates && threadIdx.y == 0) Coefficients::Prefetch(params.angles, later, slot, pairs);
+    }
   }
 
   // After the data's loads, which have further to go.
@@ -82,17 +120,18 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   if (rotates) coefficients.Fetch(params.angles, token, slot, pairs);
   coefficients.Finish(params.angles, token, slot, pairs, rotates);
   if (rotates && reorders) {
-    RotateRow<Layout, true>(data, coefficients, params.transposed);
+    RotateRow<Layout, true>(data, heads_left, coefficients, params.transposed);
   } else if (rotates) {
-    RotateRow<Layout, false>(data, coefficients, params.transposed);
+    RotateRow<Layout, false>(data, heads_left, coefficients, params.transposed);
   }
 
   const uint2 targets = reorders ? elements_where(params.transposed) : sources;
   T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, first_head);
-#pragma unroll
-  for (int h = 0; h < kHeadsPerRow; ++h, out += operand.out_strides.head) {
-    if (h < heads_left) data[h].Write(out, targets, operand.out_strides.element);
-  }
+  ForEachHead<kHeads, kWidth>(out, targets, operand.out_strides, heads_left,
+                              [&](int h, T* first, T* second) {
+                                Store(first, head(h).first);
+                                Store(second, head(h).second);
+                              });
 }
 
 struct Plan {
@@ -110,22 +149,23 @@ int CountStretches(const RotateParams& params, int element_bytes) {
   return std::min<int64_t>(CeilDiv(params.seq, tokens), kMaxGridZ);
 }
 
-Plan MakePlan(const RotateParams& params, int width, int element_bytes) {
+Plan MakePlan(const RotateParams& params, int width, int row_heads, int element_bytes) {
   Tiling tiling;
   int rows = 0;
   for (int i = 0; i < kMaxOperands; ++i) {
     tiling.first_row[i] = rows;
-    rows += CeilDiv(params.operands[i].heads, kHeadsPerRow);
+    rows += CeilDiv(params.operands[i].heads, row_heads);
   }
   const int copied = params.in_place ? 0 : params.head_dim - params.rotary_dim;
   tiling.slots = SlotMap::Of(params.rotary_start, params.rotary_dim, copied, width);
 
   // Groups of equal size, so that no block is mostly idle.
-  const int slot_groups = CeilDiv<int>(tiling.slots.count, kMaxBlockSlots);
+  const int slot_groups = CeilDiv<int>(tiling.slots.count, kBlockThreads);
   const int x = CeilDiv<int>(tiling.slots.count, slot_groups);
   const bool heads_are_outermost = params.HeadsAreOutermost() && rows <= kMaxGridZ;
-  const int y = CeilDiv(rows, std::max(CeilDiv(rows, kBlockThreads / x),
-                                       heads_are_outermost ? rows / kStreamedRows : 1));
+  const int y =
+      CeilDiv(rows, std::max(CeilDiv(rows, kBlockThreads / x),
+                             heads_are_outermost ? rows / CeilDiv(kStreamedHeads, row_heads) : 1));
   const int row_groups = CeilDiv(rows, y);
   const int z = std::min(kBlockThreads / (x * y), kMaxBlockTokens);
 
@@ -133,23 +173,38 @@ Plan MakePlan(const RotateParams& params, int width, int element_bytes) {
   const int inner_groups = heads_are_outermost ? 1 : row_groups;
   const int64_t stretch = heads_are_outermost ? params.seq : CeilDiv<int64_t>(params.seq, grid_z);
   tiling.tokens = TokenOrder::Of(params, stretch);
+  tiling.slot_groups = Divider(slot_groups);
   tiling.row_groups = Divider(inner_groups);
   tiling.rows_per_z = heads_are_outermost ? y : 0;
   tiling.tokens_per_z = heads_are_outermost ? 0 : stretch;
-  const int64_t blocks = CeilDiv<int64_t>(tiling.tokens.count, z) * inner_groups;
+  const bool prefetches = tiling.slots.rotated >= kLeastPrefetchedSlots;
+  tiling.tokens_ahead = prefetches ? TokensAhead(x * y, inner_groups * slot_groups) : 0;
+  const int64_t blocks = CeilDiv<int64_t>(tiling.tokens.count, z) * inner_groups * slot_groups;
   if (blocks > INT32_MAX) throw std::length_error("the tensors are too large for one launch");
-  return {tiling, dim3(blocks, slot_groups, grid_z), dim3(x, y, z)};
+  return {tiling, dim3(blocks, 1, grid_z), dim3(x, y, z)};
+}
+
+// A lone head has no others to share its angles with. If batches have the same, they are its
+// others.
+RotateParams WithBatchesAsHeads(RotateParams params) {
+  const bool is_lone = std::all_of(std::begin(params.operands), std::end(params.operands),
+                                   [](const Operand& x) { return x.heads <= 1; });
+  if (!is_lone || params.angles.VaryByBatch() || params.batch > kMaxHeadExtent) return params;
+  for (Operand& x : params.operands) {
+    x.heads *= params.batch;
+    for (Strides* strides : {&x.in_strides, &x.out_strides}) strides->head = strides->batch;
+  }
+  params.batch = 1;
+  return params;
 }
 
 template <typename T>
 void Launch(const RotateParams& params, cudaStream_t stream) {
-  const auto fits = [&](auto width) {
-    return OperandsAreAligned<T, decltype(width)::value>(params);
-  };
-  WithWidestSlots<T>(params, fits, [&](auto layout, auto coefficients) {
+  WithOperandSlots<T, 4>(params, [&](auto layout, auto coefficients) {
     using Layout = decltype(layout);
     using Coefficients = typename decltype(coefficients)::Type;
-    const auto [tiling, grid, block] = MakePlan(params, Layout::kWidth, sizeof(T));
+    const auto [tiling, grid, block] =
+        MakePlan(params, Layout::kWidth, kHeadsPerRow<Slot<T, Layout::kWidth>>, sizeof(T));
     const size_t shared_bytes = block.x * block.z * Coefficients::kSharedBytesPerSlot;
     LaunchKernel(RotateKernel<T, Layout, Coefficients>, {grid, block, shared_bytes}, stream, params,
                  tiling);
@@ -158,7 +213,8 @@ void Launch(const RotateParams& params, cudaStream_t stream) {
 
 }  // namespace
 
-void Rotate(const RotateParams& params, cudaStream_t stream) {
+void Rotate(const RotateParams& given, cudaStream_t stream) {
+  const RotateParams params = WithBatchesAsHeads(given);
   DispatchDType<__half, __nv_bfloat16>(
       params.dtype, [&](auto tag) { Launch<typename decltype(tag)::Type>(params, stream); });
 }

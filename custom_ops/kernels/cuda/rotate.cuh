@@ -18,39 +18,37 @@ __device__ constexpr int2 PairInX(int i) {
   return kFromAdjacent ? int2{2 * i, 2 * i + 1} : int2{Layout::A(i), Layout::B(i)};
 }
 
+// Rotates the same slot of several heads.
+template <typename Layout, bool kTransposed, bool kFromAdjacent, typename Real, int kHeads,
+          typename Coefficients>
+__device__ void RotateValues(Real (&values)[kHeads][2 * Layout::kWidth],
+                             const Coefficients& coefficients) {
+  Real results[kHeads][2 * Layout::kWidth];
+#pragma unroll
+  for (int i = 0; i < Layout::kWidth; ++i) {
+    const auto pair = coefficients[i];
+    const int2 in = PairInX<Layout, (kFromAdjacent && !kTransposed)>(i);
+    const int2 out = PairInX<Layout, (kFromAdjacent && kTransposed)>(i);
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      pair.template Rotate<kTransposed>(values[h][in.x], values[h][in.y], results[h][out.x],
+                                        results[h][out.y]);
+    }
+  }
+  memcpy(values, results, sizeof(values));
+}
+
+// Likewise in the data's type.
 template <typename Layout, bool kTransposed, bool kFromAdjacent, typename T, int kHeads,
           typename Coefficients>
 __device__ void RotateSlots(Slot<T, Layout::kWidth> (&slots)[kHeads],
                             const Coefficients& coefficients) {
-  RealFor<T> results[kHeads][2 * Layout::kWidth];
+  RealFor<T> values[kHeads][2 * Layout::kWidth];
 #pragma unroll
-  for (int i = 0; i < Layout::kWidth; ++i) {
-    const auto pair = coefficients[i];
-    const int2 in = PairInX < Layout, kFromAdjacent && !kTransposed > (i);
-    const int2 out = PairInX < Layout, kFromAdjacent && kTransposed > (i);
+  for (int h = 0; h < kHeads; ++h) slots[h].Widen(values[h]);
+  RotateValues<Layout, kTransposed, kFromAdjacent>(values, coefficients);
 #pragma unroll
-    for (int h = 0; h < kHeads; ++h) {
-      pair.template Rotate<kTransposed>(slots[h][in.x], slots[h][in.y], results[h][out.x],
-                                        results[h][out.y]);
-    }
-  }
-#pragma unroll
-  for (int h = 0; h < kHeads; ++h) slots[h] = Slot<T, Layout::kWidth>::Rounded(results[h]);
-}
-
-// Likewise for one slot that is already in float32, and stays so.
-template <typename Layout, bool kTransposed, bool kFromAdjacent, typename Coefficients>
-__device__ void RotateValues(float (&values)[2 * Layout::kWidth],
-                             const Coefficients& coefficients) {
-  float results[2 * Layout::kWidth];
-#pragma unroll
-  for (int i = 0; i < Layout::kWidth; ++i) {
-    const int2 in = PairInX < Layout, kFromAdjacent && !kTransposed > (i);
-    const int2 out = PairInX < Layout, kFromAdjacent && kTransposed > (i);
-    coefficients[i].template Rotate<kTransposed>(values[in.x], values[in.y], results[out.x],
-                                                 results[out.y]);
-  }
-  memcpy(values, results, sizeof(values));
+  for (int h = 0; h < kHeads; ++h) slots[h] = Slot<T, Layout::kWidth>::Rounded(values[h]);
 }
 
 template <typename T, int kWidth>
@@ -59,6 +57,15 @@ bool OperandsAreAligned(const RotateParams& params) {
     return x.heads == 0 ||
            (IsAligned<T, kWidth>(x.in, x.in_strides) && IsAligned<T, kWidth>(x.out, x.out_strides));
   });
+}
+
+// WithWidestSlots, for a kernel that touches no data but the operands.
+template <typename T, int kLeastBytes, typename Body>
+void WithOperandSlots(const RotateParams& params, Body&& body) {
+  const auto fits = [&](auto width) {
+    return OperandsAreAligned<T, decltype(width)::value>(params);
+  };
+  WithWidestSlots<T, kLeastBytes>(params, fits, body);
 }
 
 }  // namespace fused_rope::cuda

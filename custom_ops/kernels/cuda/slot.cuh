@@ -22,10 +22,10 @@ struct Slot {
     const int64_t step = kWidth == 1 ? element_stride : 1;
     return {Load<kWidth>(from + at.x * step), Load<kWidth>(from + at.y * step)};
   }
-  // Brings a slot to L2, and unlike a load takes no registers meanwhile.
-  __device__ static void Prefetch(const T* from, uint2 at) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at.x));
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(from + at.y));
+  __device__ static void Prefetch(const T* from, uint2 at, int64_t element_stride) {
+    const int64_t step = kWidth == 1 ? element_stride : 1;
+    cuda::Prefetch(from + at.x * step);
+    cuda::Prefetch(from + at.y * step);
   }
   __device__ void Write(T* to, uint2 at, int64_t element_stride) const {
     const int64_t step = kWidth == 1 ? element_stride : 1;
@@ -33,10 +33,32 @@ struct Slot {
     Store(to + at.y * step, second);
   }
 
+  __device__ void Widen(RealFor<T> (&values)[2 * kWidth]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kWidth; ++i) values[i] = (*this)[i];
+  }
   __device__ static Slot Rounded(const RealFor<T> (&values)[2 * kWidth]) {
     return {Vector<T, kWidth>::Rounded(values), Vector<T, kWidth>::Rounded(values + kWidth)};
   }
 };
+
+// A row with few heads skips the rest, so many at a time.
+constexpr int kHeadsPerStep = 2;
+
+// Calls `body` with the index and the two vectors' addresses of a slot in each of the first `heads`
+// of kHeads consecutive heads. Stepping both addresses is the cheapest way to them.
+template <int kHeads, int kWidth, typename T, typename Strides, typename Body>
+__device__ void ForEachHead(T* row, uint2 at, const Strides& strides, int heads, const Body& body) {
+  const int64_t step = kWidth == 1 ? strides.element : 1;
+  T *first = row + at.x * step, *second = row + at.y * step;
+#pragma unroll
+  for (int h = 0; h < kHeads; ++h, first += strides.head, second += strides.head) {
+    if (h > 0 && h % kHeadsPerStep == 0 && h >= heads) break;
+    first = Settled(first);
+    second = Settled(second);
+    if (h < heads) body(h, first, second);
+  }
+}
 
 template <int kSlotWidth, Pairing kSlotPairing>
 struct SlotLayout {

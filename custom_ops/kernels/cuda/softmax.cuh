@@ -1,6 +1,4 @@
-// How the softmax kernels share out a row, and what each of them does with its share.
-//
-// Blocks are [threads of a row, rows]. A thread holds kTileKeys keys in registers. Rows too long
+// How the softmax kernels share out rows, and what each of them does with its share. Rows too long
 // for one block to hold are read twice, a span at a time.
 #pragma once
 
@@ -8,15 +6,9 @@
 #include <cfloat>
 
 #include "custom_ops/kernels/cuda/divider.cuh"
-#include "custom_ops/kernels/cuda/launch.cuh"
-#include "custom_ops/kernels/cuda/vector.cuh"
-#include "custom_ops/kernels/softmax.h"
+#include "custom_ops/kernels/cuda/softmax_tile.cuh"
 
 namespace fused_rope::cuda {
-
-// Four vectors, or as many single elements as the registers allow. A word holds a bit for each.
-template <int kWidth>
-constexpr int kTileKeys = kWidth == 1 ? 16 : 4 * kWidth;
 
 // Turns the number of a row into its indices.
 struct RowOrder {
@@ -37,7 +29,7 @@ struct Row {
   int64_t start;
   int64_t mask_start;
   RowPlace place;
-  uint32_t keys;  // Zero for the threads past the last row, which stay for the shuffles.
+  uint32_t keys;  // Zero for the threads past the last row, which stay for the sums.
   uint32_t visible;
 
   __device__ static Row At(const SoftmaxParams& params, RowIndex index, bool exists) {
@@ -52,14 +44,6 @@ __device__ inline float Exp(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x * static_cast<float>(M_LOG2E)));
   return result;
-}
-
-// Computes an address here and once. The compiler would do it again under each access's condition.
-template <typename T>
-__device__ T* Settled(T* address) {
-  asm volatile("" : "+l"(address));
-  __builtin_assume(__isGlobal(address));
-  return address;
 }
 
 // Of some of a row's keys: the highest logit, and sums weighted by exp(logit - max).
@@ -84,137 +68,42 @@ struct Sums {
 
   // Every thread of the block must call this, once.
   __device__ void AddOverRow() {
-    AddOverLanes(min(blockDim.x, kWarpThreads));
-    if (blockDim.x <= kWarpThreads) return;
-    __shared__ float of_warps[1 + kCount][kWarpThreads];
-    const uint32_t warps = blockDim.x / kWarpThreads, lane = threadIdx.x % kWarpThreads;
-    const auto each_field = [&](uint32_t warp, auto&& body) {
-      body(max, of_warps[kCount][threadIdx.y * warps + warp]);
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) body(values[i], of_warps[i][threadIdx.y * warps + warp]);
-    };
-    if (lane == 0) each_field(threadIdx.x / kWarpThreads, [](float own, float& to) { to = own; });
-    __syncthreads();
-    const uint32_t lanes = 1 << (32 - __clz(warps - 1)), warp = lane & (lanes - 1);
-    *this = {};
-    if (warp < warps) each_field(warp, [](float& own, float from) { own = from; });
-    AddOverLanes(lanes);
+    const Team team{threadIdx.y, 1, FitOf(blockDim.x)};
+    float highest[] = {max};
+    team.Reduce(highest, -FLT_MAX, [](float a, float b) { return fmaxf(a, b); });
+    Rebase(highest[0]);
+    team.Sum(values);
   }
 
   // Zero for a row with every key masked.
   __device__ float InverseOfFirst() const { return values[0] == 0 ? 0 : __fdividef(1, values[0]); }
-
- private:
-  __device__ void AddOverLanes(uint32_t lanes) {
-    float highest = max;
-#pragma unroll
-    for (uint32_t step = 1; step < kWarpThreads; step *= 2) {
-      if (step < lanes) highest = fmaxf(highest, __shfl_xor_sync(kWholeWarp, highest, step));
-    }
-    Rebase(highest);
-#pragma unroll
-    for (uint32_t step = 1; step < kWarpThreads; step *= 2) {
-#pragma unroll
-      for (float& value : values) {
-        if (step < lanes) value += __shfl_xor_sync(kWholeWarp, value, step);
-      }
-    }
-  }
 };
 
-// A thread's keys, as vectors of kWidth. Those of neighbouring lanes are neighbours in memory.
-template <int kWidth>
-class Tile {
- public:
-  static constexpr int kVectors = kTileKeys<kWidth> / kWidth;
-
-  // As the elements lie in memory: converting them would wait for the loads.
-  template <typename T>
-  struct Raw {
-    Vector<T, kWidth> vectors[kVectors];
-    __device__ auto operator[](int i) const { return vectors[i / kWidth][i % kWidth]; }
-  };
-
-  __device__ explicit Tile(uint32_t span)
-      : lanes_(min(blockDim.x, kWarpThreads)),
-        lane_(threadIdx.x % kWarpThreads),
-        warp_start_((span * blockDim.x + threadIdx.x - lane_) * kTileKeys<kWidth>) {}
-
-  // How far the row's first `keys` keys reach past the start of vector v.
-  __device__ int Reach(uint32_t keys, int v) const { return keys - First() - Step(v); }
-
-  // Vectors that start at `keys` or later are zeros.
-  template <typename T>
-  __device__ Raw<T> Read(const void* data, int64_t start, uint32_t keys) const {
-    Raw<T> raw{};
-    const T* const from = Settled(static_cast<const T*>(data) + start + First());
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      if (Starts(v, keys)) raw.vectors[v] = Load<kWidth>(from + Step(v));
-    }
-    return raw;
-  }
-
-  // `value` takes the index of one of the thread's keys.
-  template <typename T, typename Value>
-  __device__ void Write(void* data, int64_t start, uint32_t keys, const Value& value) const {
-    T* const to = Settled(static_cast<T*>(data) + start + First());
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      float values[kWidth];
-#pragma unroll
-      for (int i = 0; i < kWidth; ++i) values[i] = value(v * kWidth + i);
-      const auto rounded = Vector<T, kWidth>::Rounded(values);
-      if (Starts(v, keys)) Store(to + Step(v), rounded);
-    }
-  }
-
-  // A bit for each of the thread's keys. Every thread of the warp must call this.
-  __device__ uint32_t Kept(const Dropout& dropout, uint64_t seed, const Row& row) const {
-    if (!dropout.active) return ~0u;
-    uint32_t drawn = 0;
-#pragma unroll
-    for (int i = kTileKeys<kWidth> / kKeysPerDraw - 1; i >= 0; --i) {
-      const uint32_t draw = warp_start_ / kKeysPerDraw + i * lanes_ + lane_;
-      drawn = dropout.Kept(seed, row.place, draw, drawn);
-    }
-    if constexpr (kWidth == kKeysPerDraw) return drawn;
-    // The keys of a draw lie in several lanes, which fetch their bits of it.
-    constexpr uint32_t kLowBitsOfBytes = 0x01010101u * ((1 << kWidth) - 1);
-    uint32_t kept = 0;
-#pragma unroll
-    for (int i = 0; i < kKeysPerDraw; i += kWidth) {
-      const uint32_t key = i * lanes_ + lane_ * kWidth;
-      const uint32_t theirs = __shfl_sync(kWholeWarp, drawn, key / kKeysPerDraw, lanes_);
-      kept |= (theirs >> key % kKeysPerDraw & kLowBitsOfBytes) << i;
-    }
-    return kept;
-  }
-
- private:
-  __device__ int First() const { return warp_start_ + lane_ * kWidth; }
-  __device__ int Step(int v) const { return v * kWidth * lanes_; }  // Alike in all threads.
-  __device__ bool Starts(int v, int keys) const { return Step(v) < keys - First(); }
-
-  uint32_t lanes_, lane_, warp_start_;
-};
+// A thread's keys of a tensor that is shaped like the scores.
+template <typename T, typename Tile>
+__device__ auto ReadVisible(const SoftmaxParams& params, const void* data, const Row& row,
+                            const Tile& tile) {
+  return tile.template Read<T>(data, int64_t{params.extents.Product()} * params.keys, row.start,
+                               row.visible);
+}
 
 // exp(logit - max) for each of a thread's keys, where max is the highest of their logits.
-template <typename T, int kWidth>
+template <typename T, typename Tile>
 class Exponentials {
  public:
-  using Scores = typename Tile<kWidth>::template Raw<T>;
+  using Scores = typename Tile::template Raw<T>;
 
-  __device__ void Compute(const SoftmaxParams& params, const Row& row, const Tile<kWidth>& tile,
+  __device__ void Compute(const SoftmaxParams& params, const Row& row, const Tile& tile,
                           const Scores& scores) {
     ScaleAndMask(params, row, tile, scores);
 #pragma unroll
-    for (int first = 0; first < kTileKeys<kWidth>; first += kWidth) {
-      const int visible = tile.Reach(row.visible, first / kWidth);
-      if (visible >= kWidth) continue;
+    for (int v = 0; v < kTileVectors; ++v) {
+      if (tile.IsWithin(v, row.visible)) continue;
+      const uint32_t visible = tile.BitsWithin(v, row.visible);
 #pragma unroll
-      for (int i = 0; i < kWidth; ++i)
-        values_[first + i] = i < visible ? values_[first + i] : -INFINITY;
+      for (int i = 0; i < Tile::kWidth; ++i) {
+        if (!(visible >> i & 1)) values_[v * Tile::kWidth + i] = -INFINITY;
+      }
     }
     max_ = -FLT_MAX;
 #pragma unroll
@@ -227,15 +116,15 @@ class Exponentials {
   __device__ float max() const { return max_; }
 
  private:
-  __device__ void ScaleAndMask(const SoftmaxParams& params, const Row& row,
-                               const Tile<kWidth>& tile, const Scores& scores) {
+  __device__ void ScaleAndMask(const SoftmaxParams& params, const Row& row, const Tile& tile,
+                               const Scores& scores) {
     const Mask& mask = params.mask;
     const float scale = params.scale;
     const auto apply = [&](auto tag) {
       using Entry = typename decltype(tag)::Type;
       const auto fill = [&](const auto& entry_of) {
 #pragma unroll
-        for (int i = 0; i < kTileKeys<kWidth>; ++i) {
+        for (int i = 0; i < Tile::kKeys; ++i) {
           if constexpr (std::is_same_v<Entry, bool>) {
             const float scaled = scores[i] * scale;
             values_[i] = entry_of(i) ? scaled : -INFINITY;
@@ -244,21 +133,22 @@ class Exponentials {
           }
         }
       };
-      if (kWidth == 1 && mask.keys == 1) {
+      if (Tile::kIsRagged && mask.keys == 1) {
         const Entry entry = static_cast<const Entry*>(mask.data)[row.mask_start];
         return fill([&](int) { return entry; });
       }
-      const auto entries = tile.template Read<Entry>(mask.data, row.mask_start, row.visible);
+      const int64_t size = int64_t{mask.extents.Product()} * mask.keys;
+      const auto entries = tile.template Read<Entry>(mask.data, size, row.mask_start, row.visible);
       fill([&](int i) { return entries[i]; });
     };
     if (mask.kind == MaskKind::kBoolean) return apply(TypeTag<bool>{});
     if (mask.kind == MaskKind::kAdditive) return apply(TypeTag<T>{});
     if (sizeof(T) < sizeof(float) && mask.kind == MaskKind::kWide) return apply(TypeTag<float>{});
 #pragma unroll
-    for (int i = 0; i < kTileKeys<kWidth>; ++i) values_[i] = scores[i] * scale;
+    for (int i = 0; i < Tile::kKeys; ++i) values_[i] = scores[i] * scale;
   }
 
-  float values_[kTileKeys<kWidth>];
+  float values_[Tile::kKeys];
   float max_;
 };
 
@@ -289,21 +179,28 @@ struct SoftmaxLaunch {
   RowTiling tiling;
   LaunchShape shape;
 
-  template <int kWidth>
+  template <typename Tile>
   static SoftmaxLaunch Of(RowIndex extents, uint32_t keys, uint32_t max_threads) {
-    constexpr uint32_t kMinBlockThreads = 128;
-    const uint32_t tiles = CeilDiv<uint32_t>(keys, kTileKeys<kWidth>),
-                   spans = CeilDiv(tiles, max_threads);
-    const uint32_t wanted = CeilDiv(tiles, spans);
-    uint32_t x = 1;  // A power of two within a warp, or else whole warps.
-    while (x < wanted) x += std::min<uint32_t>(x, kWarpThreads);
-    const uint32_t y = std::max(kMinBlockThreads / x, 1u);
-    return {{RowOrder::Of(extents), CeilDiv(tiles, x)},
-            {dim3(CeilDiv(extents.Product(), y)), dim3(x, y), 0}};
+    const uint32_t tiles = Tile::CountFor(keys);
+    const dim3 block = BlockFor(CeilDiv(tiles, CeilDiv(tiles, max_threads)), max_threads);
+    return {{RowOrder::Of(extents), CeilDiv(tiles, block.x)},
+            {dim3(CeilDiv(extents.Product(), block.y)), block, 0}};
+  }
+
+ private:
+  static dim3 BlockFor(uint32_t x, uint32_t max_threads) {
+    // Rows that fit the warps reduce so much faster that a fifth of their threads may idle.
+    uint32_t padded = x;
+    while (FitOf(padded) == Fit::kAnywhere) ++padded;
+    if (5 * x >= 4 * padded) return dim3(padded, std::max(128 / padded, 1u));
+    // Else the fewest rows that are worth a launch and nearly fill their last warp.
+    uint32_t y = std::max(64 / x, 1u);
+    while (Fullness(x * y) < kFullEnough && x * (y + 1) <= max_threads) ++y;
+    return dim3(x, y);
   }
 };
 
-// Calls `body` with the TypeTag of the scores, and the width of their vectors as a constant.
+// Calls `body` with the TypeTags of the scores and of the Tile.
 template <typename Body>
 void WithSoftmaxKernel(const SoftmaxParams& params, Body&& body) {
   DispatchUpToFloat32<__half, __nv_bfloat16>(params.dtype, [&](auto tag) {
@@ -313,9 +210,9 @@ void WithSoftmaxKernel(const SoftmaxParams& params, Body&& body) {
       return reinterpret_cast<uintptr_t>(address) % kMaxAccessBytes == 0;
     });
     if (aligned && params.keys % kWidth == 0 && params.mask.keys == params.keys) {
-      body(tag, std::integral_constant<int, kWidth>{});
+      body(tag, TypeTag<Tile<kWidth, false>>{});
     } else {
-      body(tag, std::integral_constant<int, 1>{});
+      body(tag, TypeTag<Tile<kWidth, true>>{});
     }
   });
 }

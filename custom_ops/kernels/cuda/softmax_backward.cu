@@ -13,20 +13,20 @@ struct RowSummary {
 };
 
 // What backward needs of a thread's keys.
-template <typename T, int kWidth>
+template <typename T, typename Tile>
 class Terms {
  public:
-  __device__ void Read(const SoftmaxParams& params, const Row& row, const Tile<kWidth>& tile) {
+  __device__ void Read(const SoftmaxParams& params, const Row& row, const Tile& tile) {
     const uint64_t seed = *params.saved_seed;
-    const auto scores = tile.template Read<T>(params.scores, row.start, row.visible);
-    gradient_ = tile.template Read<T>(params.gradient, row.start, row.visible);
-    const uint32_t kept = tile.Kept(params.dropout, seed, row);
+    const auto scores = ReadVisible<T>(params, params.scores, row, tile);
+    gradient_ = ReadVisible<T>(params, params.gradient, row, tile);
+    const uint32_t kept = tile.Kept(params.dropout, seed, row.place);
     exponentials_.Compute(params, row, tile, scores);
 #pragma unroll
-    for (int v = 0; v < Tile<kWidth>::kVectors; ++v) {
+    for (int v = 0; v < kTileVectors; ++v) {
       // Infinity at a masked key would spoil the row.
       gradient_.vectors[v].KeepOnly([&](int i) {
-        return (kept >> (v * kWidth + i) & 1) && exponentials_[v * kWidth + i] != 0;
+        return (kept >> (v * Tile::kWidth + i) & 1) && exponentials_[v * Tile::kWidth + i] != 0;
       });
     }
   }
@@ -34,7 +34,7 @@ class Terms {
   __device__ Sums<2> Sum() const {
     Sums<2> sums{exponentials_.max()};
 #pragma unroll
-    for (int i = 0; i < kTileKeys<kWidth>; ++i) {
+    for (int i = 0; i < Tile::kKeys; ++i) {
       sums.values[0] += exponentials_[i];
       sums.values[1] += exponentials_[i] * gradient_[i];
     }
@@ -48,13 +48,13 @@ class Terms {
   }
 
  private:
-  Exponentials<T, kWidth> exponentials_;
-  typename Tile<kWidth>::template Raw<T> gradient_;
+  Exponentials<T, Tile> exponentials_;
+  typename Tile::template Raw<T> gradient_;
 };
 
 constexpr int kMaxThreads = 768;  // Which leaves each 80 registers.
 
-template <typename T, int kWidth, bool kOneSpan>
+template <typename T, typename Tile, bool kOneSpan>
 __global__ void __launch_bounds__(kMaxThreads)
     ScoresKernel(const __grid_constant__ SoftmaxParams params,
                  const __grid_constant__ RowTiling tiling, RowSummary* summaries) {
@@ -63,23 +63,22 @@ __global__ void __launch_bounds__(kMaxThreads)
   AwaitEarlierKernels();
   const Row row = Row::At(params, index, number < tiling.rows.count);
 
-  Terms<T, kWidth> terms;
+  Terms<T, Tile> terms;
   Sums<2> sums;
   RowSummary summary;
-  tiling.Walk<kOneSpan>([&](uint32_t span) { terms.Read(params, row, Tile<kWidth>(span)); },
-                        [&] { kOneSpan ? void(sums = terms.Sum()) : sums.Add(terms.Sum()); },
-                        [&] {
-                          sums.AddOverRow();
-                          summary = {sums.max, sums.InverseOfFirst(),
-                                     sums.values[1] * sums.InverseOfFirst()};
-                          if (summaries && row.keys > 0 && threadIdx.x == 0)
-                            summaries[number] = summary;
-                        },
-                        [&](uint32_t span) {
-                          Tile<kWidth>(span).template Write<T>(
-                              params.out, row.start, row.keys,
-                              terms.Gradients(summary, params.scale * params.dropout.boost));
-                        });
+  tiling.Walk<kOneSpan>(
+      [&](uint32_t span) { terms.Read(params, row, Tile(span, row.start)); },
+      [&] { kOneSpan ? void(sums = terms.Sum()) : sums.Add(terms.Sum()); },
+      [&] {
+        sums.AddOverRow();
+        summary = {sums.max, sums.InverseOfFirst(), sums.values[1] * sums.InverseOfFirst()};
+        if (summaries && row.keys > 0 && threadIdx.x == 0) summaries[number] = summary;
+      },
+      [&](uint32_t span) {
+        Tile(span, row.start)
+            .template Write<T>(params.out, row.start, row.keys,
+                               terms.Gradients(summary, params.scale * params.dropout.boost));
+      });
 }
 
 constexpr int kMaskThreads = 128;
@@ -94,26 +93,27 @@ struct MaskTiling {
   uint32_t run_length;
 };
 
-template <typename T, int kWidth>
+template <typename T, typename Tile>
 __global__ void __launch_bounds__(kMaskThreads)
     MaskKernel(const __grid_constant__ SoftmaxParams params,
                const __grid_constant__ MaskTiling tiling, RowSummary* summaries, float* partials) {
   const uint32_t number = tiling.spans.Quotient(blockIdx.x) * blockDim.y + threadIdx.y;
   const bool exists = number < tiling.rows.count;
   const RowIndex first = tiling.rows.Locate(exists ? number : 0);
-  const Tile<kWidth> tile(tiling.spans.Remainder(blockIdx.x));
+  // Each of the rows lies differently in memory, so this follows the first of all.
+  const Tile tile(tiling.spans.Remainder(blockIdx.x), 0);
   const uint32_t begin = blockIdx.y * tiling.run_length;
 
   AwaitEarlierKernels();
-  float sums[kTileKeys<kWidth>] = {};
+  float sums[Tile::kKeys] = {};
   for (uint32_t n = begin; n < min(begin + tiling.run_length, tiling.sharers.count); ++n) {
     const RowIndex index = first + tiling.sharers.Locate(n);
     const RowSummary summary = summaries[RowNumber(index, params.extents)];
-    Terms<T, kWidth> terms;
+    Terms<T, Tile> terms;
     terms.Read(params, Row::At(params, index, exists), tile);
     const auto gradients = terms.Gradients(summary, params.dropout.boost);
 #pragma unroll
-    for (int i = 0; i < kTileKeys<kWidth>; ++i) sums[i] += gradients(i);
+    for (int i = 0; i < Tile::kKeys; ++i) sums[i] += gradients(i);
   }
 
   const int64_t start = (int64_t{blockIdx.y} * tiling.rows.count + number) * params.keys;
@@ -137,10 +137,10 @@ __global__ void SumRunsKernel(float* partials, uint32_t runs, int64_t count, voi
   static_cast<T*>(out)[i] = static_cast<T>(sum);
 }
 
-template <typename T, int kWidth>
+template <typename T, typename Tile>
 void LaunchForMask(const SoftmaxParams& params, RowSummary* summaries, const Scratch& scratch,
                    cudaStream_t stream) {
-  auto [own, shape] = SoftmaxLaunch::Of<kWidth>(params.mask.extents, params.keys, kMaskThreads);
+  auto [own, shape] = SoftmaxLaunch::Of<Tile>(params.mask.extents, params.keys, kMaskThreads);
   const RowOrder sharers = RowOrder::Of(params.Sharing());
   shape.grid.x *= own.spans;
   const uint32_t run_length =
@@ -149,7 +149,7 @@ void LaunchForMask(const SoftmaxParams& params, RowSummary* summaries, const Scr
   const int64_t count = int64_t{own.rows.count} * params.keys;
   float* partials = runs > 1 ? scratch(runs * count) : nullptr;
   const MaskTiling tiling{own.rows, sharers, Divider(own.spans), run_length};
-  LaunchKernel(MaskKernel<T, kWidth>, shape, stream, params, tiling, summaries, partials);
+  LaunchKernel(MaskKernel<T, Tile>, shape, stream, params, tiling, summaries, partials);
   if (!partials) return;
   LaunchKernel(params.mask.kind == MaskKind::kWide ? SumRunsKernel<float> : SumRunsKernel<T>,
                {dim3(CeilDiv<int64_t>(count, kMaskThreads)), dim3(kMaskThreads), 0}, stream,
@@ -159,20 +159,19 @@ void LaunchForMask(const SoftmaxParams& params, RowSummary* summaries, const Scr
 }  // namespace
 
 void SoftmaxBackward(const SoftmaxParams& params, const Scratch& scratch, cudaStream_t stream) {
-  WithSoftmaxKernel(params, [&](auto tag, auto width) {
+  WithSoftmaxKernel(params, [&](auto tag, auto tile) {
     using T = typename decltype(tag)::Type;
-    constexpr int kWidth = decltype(width)::value;
-    const auto [tiling, shape] =
-        SoftmaxLaunch::Of<kWidth>(params.extents, params.keys, kMaxThreads);
+    using Tile = typename decltype(tile)::Type;
+    const auto [tiling, shape] = SoftmaxLaunch::Of<Tile>(params.extents, params.keys, kMaxThreads);
     RowSummary* summaries = nullptr;
     if (params.mask_gradient) {
       constexpr int64_t kFloats = sizeof(RowSummary) / sizeof(float);
       summaries = reinterpret_cast<RowSummary*>(scratch(kFloats * tiling.rows.count));
     }
     const auto kernel =
-        tiling.spans == 1 ? ScoresKernel<T, kWidth, true> : ScoresKernel<T, kWidth, false>;
+        tiling.spans == 1 ? ScoresKernel<T, Tile, true> : ScoresKernel<T, Tile, false>;
     LaunchKernel(kernel, shape, stream, params, tiling, summaries);
-    if (summaries) LaunchForMask<T, kWidth>(params, summaries, scratch, stream);
+    if (summaries) LaunchForMask<T, Tile>(params, summaries, scratch, stream);
   });
 }
 

@@ -1,6 +1,8 @@
 // Blocks are [slots, lanes, tokens]. A slot's lanes split the heads, and meet in shared memory.
 #include "custom_ops/kernels/sum_heads.h"
 
+#include <stdexcept>
+
 #include "custom_ops/kernels/cuda/launch.cuh"
 #include "custom_ops/kernels/cuda/rotate.cuh"
 
@@ -24,7 +26,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   const uint2 elements = slots.Elements<Layout>(slot);
 
   AwaitEarlierKernels();
-  float sums[kCount] = {};
+  float row[1][kCount] = {};
+  auto& sums = row[0];
 #pragma unroll 4
   for (int head = threadIdx.y; head < (in_range ? operand.heads : 0); head += blockDim.y) {
     const T* in = static_cast<const T*>(operand.in) + operand.in_strides.Offset(token, head);
@@ -47,8 +50,8 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
   coefficients.Finish(params.angles, token, slot, slots.pairs, true);
   const bool reorders = kMayReorder<Layout, Coefficients> && params.from_adjacent;
-  reorders ? RotateValues<Layout, true, true>(sums, coefficients)
-           : RotateValues<Layout, true, false>(sums, coefficients);
+  reorders ? RotateValues<Layout, true, true>(row, coefficients)
+           : RotateValues<Layout, true, false>(row, coefficients);
   T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, 0);
   Data::Rounded(sums).Write(out, reorders ? slots.AdjacentElements<Layout>(slot) : elements,
                             operand.out_strides.element);
@@ -56,10 +59,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 template <typename T>
 void Launch(const RotateParams& params, cudaStream_t stream) {
-  const auto fits = [&](auto width) {
-    return OperandsAreAligned<T, decltype(width)::value>(params);
-  };
-  WithWidestSlots<T>(params, fits, [&](auto layout, auto coefficients) {
+  WithOperandSlots<T, 8>(params, [&](auto layout, auto coefficients) {
     using Layout = decltype(layout);
     using Coefficients = typename decltype(coefficients)::Type;
     if constexpr (Coefficients::kReadsTables) {
@@ -71,6 +71,8 @@ void Launch(const RotateParams& params, cudaStream_t stream) {
       const dim3 grid(CeilDiv<int64_t>(tokens.count, z), CeilDiv<int>(slots.count, x));
       LaunchKernel(SumHeadsKernel<T, Layout, Coefficients>, {grid, dim3(x, y, z), 0}, stream,
                    params, tokens, slots);
+    } else {
+      throw std::logic_error("the sum over heads needs tables of cos and sin");
     }
   });
 }

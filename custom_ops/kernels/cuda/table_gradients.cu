@@ -171,7 +171,7 @@ void Launch(const TableGradientParams& params, const Scratch& scratch, cudaStrea
     }
     return aligned;
   };
-  WithWidestSlots<T>(params.rotation, fits, [&](auto layout, auto coefficients) {
+  WithWidestSlots<T, 8>(params.rotation, fits, [&](auto layout, auto coefficients) {
     using Layout = decltype(layout);
     using Coefficients = typename decltype(coefficients)::Type;
     if constexpr (Coefficients::kReadsTables) {

@@ -30,6 +30,12 @@ struct TokenOrder {
   }
 };
 
+// Threads may ask L2 for what those this many tokens later will read: most of a wave of an H100.
+// Half as far hides too little, and from twice as far the data no longer stays.
+inline uint32_t TokensAhead(uint32_t threads_per_block, uint32_t blocks_per_token) {
+  return (1 << 16) / threads_per_block / blocks_per_token;
+}
+
 // A head's slots: first those of the rotary window, then those of what lies outside it.
 struct SlotMap {
   uint32_t start;
@@ -77,18 +83,18 @@ void WithCoefficients(const Angles& angles, Body&& body) {
   }
 }
 
-// Calls `body` with a SlotLayout and the TypeTag of its coefficients. It tries 16-byte vectors,
-// then 8-byte ones, then single elements; `data_fits` is asked about each width as an
+// Calls `body` with a SlotLayout and the TypeTag of its coefficients. It tries vectors from 16
+// bytes down to kLeastBytes, then single elements; `data_fits` is asked about each width as an
 // integral_constant.
-template <typename T, int kWidth = kMaxAccessBytes / sizeof(T), typename Params, typename Fits,
-          typename Body>
+template <typename T, int kLeastBytes, int kWidth = kMaxAccessBytes / sizeof(T), typename Params,
+          typename Fits, typename Body>
 void WithWidestSlots(const Params& params, Fits&& data_fits, Body&& body) {
   if constexpr (kWidth > 1) {
-    constexpr int kNarrower = kWidth * sizeof(T) > 8 ? kWidth / 2 : 1;
+    constexpr int kNarrower = kWidth * sizeof(T) > kLeastBytes ? kWidth / 2 : 1;
     if ((params.head_dim | params.rotary_start | params.rotary_dim / 2) % kWidth != 0 ||
         !TablesAreAligned<T, kWidth>(params.angles) ||
         !data_fits(std::integral_constant<int, kWidth>{})) {
-      return WithWidestSlots<T, kNarrower>(params, data_fits, body);
+      return WithWidestSlots<T, kLeastBytes, kNarrower>(params, data_fits, body);
     }
   }
   if (params.pairing == Pairing::kHalf) {

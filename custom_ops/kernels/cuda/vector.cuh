@@ -75,7 +75,11 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector<T, kWidth, true> {
     Vector result;
 #pragma unroll
     for (int i = 0; i < kWidth / 2; ++i) {
-      result.words[i] = __byte_perm(half.words[i / 2], 0, i % 2 ? 0x3232 : 0x1010);
+      if constexpr (kWidth == 2) {
+        result.words[i] = __byte_perm(BitCast<uint16_t>(half), 0, 0x1010);
+      } else {
+        result.words[i] = __byte_perm(half.words[i / 2], 0, i % 2 ? 0x3232 : 0x1010);
+      }
     }
     return result;
   }
@@ -105,7 +109,7 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector<T, kWidth, true> {
 // Booleans are tested where they lie in their words.
 template <int kWidth>
 struct alignas(kWidth) Vector<bool, kWidth, false> {
-  std::conditional_t<kWidth == 1, uint8_t, uint32_t> words[CeilDiv(kWidth, 4)];
+  uint32_t words[kWidth / 4];
 
   __device__ bool operator[](int i) const { return words[i / 4] & 0xffu << i % 4 * 8; }
 };
@@ -115,6 +119,14 @@ template <typename T, int kWidth>
 bool IsAligned(const void* data, const Strides& strides) {
   return reinterpret_cast<uintptr_t>(data) % kVectorAlignment<T, kWidth> == 0 &&
          strides.element == 1 && (strides.batch | strides.seq | strides.head) % kWidth == 0;
+}
+
+// Computes an address here and once. The compiler would do it again under each access's condition.
+template <typename T>
+__device__ T* Settled(T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
 }
 
 template <int kBytes>
@@ -145,6 +157,48 @@ __device__ void Store(T* to, const Vector<T, kWidth>& vector) {
 #pragma unroll
   for (int i = 0; i < sizeof(V) / alignof(V); ++i) {
     reinterpret_cast<AccessType<alignof(V)>*>(to)[i] = bits.parts[i];
+  }
+}
+
+// Brings memory to L2, and unlike a load takes no registers meanwhile.
+__device__ inline void Prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// At any alignment. It touches up to a word before and after the vector.
+template <int kWidth, typename T>
+__device__ Vector<T, kWidth> LoadUnaligned(const T* from) {
+  constexpr int kWords = sizeof(Vector<T, kWidth>) / sizeof(uint32_t);
+  const uint32_t bytes = reinterpret_cast<uintptr_t>(from) % sizeof(uint32_t);
+  const auto* around =
+      reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(from) - bytes);
+  uint32_t words[kWords];
+#pragma unroll
+  for (int i = 0; i < kWords; ++i) {
+    words[i] = sizeof(T) < 4 ? __funnelshift_r(around[i], around[i + 1], 8 * bytes) : around[i];
+  }
+  return BitCast<Vector<T, kWidth>>(words);
+}
+
+// Element by element, at any alignment, and only those whose bit is set. Loads leave the rest zero.
+template <int kWidth, typename T>
+__device__ Vector<T, kWidth> LoadSome(const T* from, uint32_t which) {
+  using Element = AccessType<sizeof(T)>;
+  Element elements[kWidth];
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    elements[i] = which >> i & 1 ? reinterpret_cast<const Element*>(from)[i] : 0;
+  }
+  return BitCast<Vector<T, kWidth>>(elements);
+}
+
+template <int kWidth, typename T>
+__device__ void StoreSome(T* to, const Vector<T, kWidth>& vector, uint32_t which) {
+  using Element = AccessType<sizeof(T)>;
+  const auto bits = BitCast<Vector<Element, kWidth, false>>(vector);
+#pragma unroll
+  for (int i = 0; i < kWidth; ++i) {
+    if (which >> i & 1) reinterpret_cast<Element*>(to)[i] = bits.elements[i];
   }
 }
 
