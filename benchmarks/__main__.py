@@ -12,6 +12,7 @@ import gc
 import importlib.metadata
 import json
 import os
+import random
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
@@ -32,6 +33,7 @@ from benchmarks import (
     rope,
     softmax,
     step,
+    sweep,
     targets,
     torch_gpu,
 )
@@ -48,9 +50,10 @@ GPU_GROUPS = [
     "norm",
     "softmax",
     "memory",
+    "sweep",
 ]
 GROUPS = [*GPU_GROUPS, "cpu", "host"]
-_Line = TypeVar("_Line", memory.Usage, host.Call, targets.Verdict)
+_Line = TypeVar("_Line", memory.Usage, host.Call, sweep.Spread, targets.Verdict)
 
 
 def describe_run(commit: str | None) -> dict[str, object]:
@@ -108,6 +111,8 @@ def _free_memory() -> None:
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--groups", nargs="+", choices=GROUPS, help="by default all that can run")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the sweep")
+    parser.add_argument("--draws", type=int, default=40, help="of each kind of shape in the sweep")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--paddle-include", type=Path, help="the include folder of Paddle 3.3")
     parser.add_argument("--commit", help="to record, where the tree is a copy without git")
@@ -126,7 +131,7 @@ def main() -> None:
     peers, missing = find_peers(options.paddle_include) if with_peers else ([], {})
     if not gpu.is_available():
         missing["GPU"] = "needs a card and a CUDA build of Paddle"
-    run = describe_run(options.commit)
+    run = describe_run(options.commit) | {"seed": options.seed}
     print(run, *(f"Missing, {name}: {why}" for name, why in missing.items()), sep="\n")
 
     # These come first, while the allocator's peak is low and the process is small.
@@ -136,16 +141,20 @@ def main() -> None:
     jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
     jobs += [job for group in (apply, step, norm, softmax) for job in group.jobs(with_torch)]
     jobs += [*append.jobs(with_peers), *cpu.jobs(not options.no_peers)]
+    jobs += sweep.jobs(options.seed, options.draws)
     jobs.sort(key=lambda job: job[0] == "sizes")  # The card is slow just after freeing so much.
     rows = measure_rows([job for job in jobs if job[0] in groups])
+    spreads = show(sweep.HEADER, sweep.spreads(rows)) if "sweep" in groups else []
     verdicts = show(targets.HEADER, targets.judge(rows, calls))
 
     options.output.mkdir(parents=True, exist_ok=True)
-    tables = {"memory": usages, "host": calls, "rows": rows, "targets": verdicts}
+    tables = {"memory": usages, "host": calls, "rows": rows, "sweep": spreads, "targets": verdicts}
     results = json.dumps(run | {"missing": missing} | tables, default=dataclasses.asdict)
     (options.output / "results.json").write_text(results)
     if {"drop-in", "decode"} <= {*groups}:
-        chart.draw(rows, str(run["card"]), options.output / "speed.svg")
+        chart.draw_peers(rows, str(run["card"]), options.output / "speed.svg")
+    if spreads:
+        chart.draw_sweep(spreads, str(run["card"]), options.seed, options.output / "sweep.svg")
     print(f"\nThe results are in {options.output}")
 
 

@@ -1,4 +1,4 @@
-"""The README's chart: the drop-in with tables, beside each peer that ran."""
+"""The manual's charts."""
 
 from __future__ import annotations
 
@@ -6,10 +6,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.results import Row
+from benchmarks.sweep import DIRECTIONS, Spread
 
 OURS = "fused_rope_paddle"
 COLOURS = {
@@ -20,7 +22,8 @@ COLOURS = {
 }
 
 
-def draw(rows: Sequence[Row], card: str, path: Path) -> None:
+def draw_peers(rows: Sequence[Row], card: str, path: Path) -> None:
+    """The drop-in with tables, beside each peer that ran."""
     figure = Figure(figsize=(10, 3.6), layout="constrained")
     training, decode = figure.subplots(1, 2, width_ratios=[2, 1])
     for axes, group in [(training, "drop-in"), (decode, "decode")]:
@@ -32,6 +35,25 @@ def draw(rows: Sequence[Row], card: str, path: Path) -> None:
     figure.legend(
         *training.get_legend_handles_labels(), loc="outside upper center", ncols=4, frameon=False
     )
+    _save(figure, path)
+
+
+def draw_sweep(spreads: Sequence[Spread], card: str, seed: int, path: Path) -> None:
+    figure = Figure(figsize=(10, 3.6), layout="constrained")
+    for axes, direction in zip(figure.subplots(1, 2, sharey=True), DIRECTIONS, strict=True):
+        for spread in spreads:
+            if spread.direction == direction:
+                shares = np.linspace(0, 100, len(spread.ratios))
+                axes.plot(shares, sorted(spread.ratios), label=spread.kind)
+        axes.axhline(1, color="black", linewidth=0.8, linestyle=":")
+        axes.set(title=f"Share of copy speed, {direction}", xlim=(0, 100), ylim=(0, 1.1))
+        axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    figure.supxlabel(f"Percent of the random shapes, slowest first. Seed {seed}, {card}", size=10)
+    _save(figure, path)
+
+
+def _save(figure: Figure, path: Path) -> None:
     # With no random ids and no date, the file changes only with the data.
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": OURS}):
         figure.savefig(path, metadata={"Date": None})

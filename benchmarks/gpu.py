@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from paddle import Tensor
 from paddle.device.cuda.graphs import CUDAGraph
 
-from benchmarks.nvcc import Library
+from benchmarks.nvcc import ROOT, Library
 from benchmarks.results import Timing
 
 DTYPES = {
@@ -37,7 +37,7 @@ Step = Callable[[int], object]
 
 @functools.cache
 def _harness() -> Library:
-    return Library("harness")
+    return Library("harness", [f"-I{ROOT}"])
 
 
 @functools.cache

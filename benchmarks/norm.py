@@ -28,15 +28,15 @@ from fused_rope_paddle._ops import norm as norm_ops
 from tests.support import oracle
 
 Floats = NDArray[np.float64]
-DTYPE, FLOAT8, TOKENS, EPS = "bfloat16", "float8_e4m3fn", 32768, 1e-6
+DTYPE, FLOAT8, EPS = "bfloat16", "float8_e4m3fn", 1e-6
 
 
 def jobs(with_torch: bool) -> Iterator[Job]:
-    for heads, width in [(1, 4096), (32, 128)]:
+    for sizes in [(32768, 1, 4096), (16384, 1, 5120), (32768, 32, 128)]:
         for out_dtype in (DTYPE, FLOAT8):
-            yield "norm", functools.partial(_rms_norm_rope, heads, width, out_dtype, with_torch)
-    for shape in TRAINING:
-        yield "norm", functools.partial(_split_qkv, shape, with_torch)
+            yield "norm", functools.partial(measure_rms_norm_rope, sizes, out_dtype, with_torch)
+    for shape in [*TRAINING, Shape(4, 4096, 16, 8, 128), Shape(4, 4096, 16, 16, 72)]:
+        yield "norm", functools.partial(measure_split_qkv, shape, with_torch)
 
 
 def _last(x: Any, rows: int, width: int, dtype: str = DTYPE) -> Floats:
@@ -52,13 +52,16 @@ def _torch_norm(x: Any, weight: Any) -> Any:
     return x * (x.square().mean(-1, keepdim=True) + EPS).rsqrt() * weight
 
 
-def _rms_norm_rope(heads: int, width: int, out_dtype: str, with_torch: bool) -> Row:
+def measure_rms_norm_rope(
+    shape: tuple[int, int, int], out_dtype: str = DTYPE, with_torch: bool = False
+) -> Row:
+    tokens, heads, width = shape
     # A Paddle without the dtype runs the same kernel, and calls its output uint8.
     norm_ops.float8_attribute = norm_ops.float8_attribute or "float8_bits"
-    shapes = [[TOKENS, heads, width], [width], [TOKENS, 1, width], [TOKENS, 1, width]]
-    elements, tables = TOKENS * heads * width, 2 * TOKENS * width * 2
+    shapes = [[tokens, heads, width], [width], [tokens, 1, width], [tokens, 1, width]]
+    elements, tables = tokens * heads * width, 2 * tokens * width * 2
     traffic = elements * (2 + gpu.item_bytes(out_dtype)) + tables
-    sets = [[gpu.random(shape, DTYPE) for shape in shapes] for _ in range(gpu.input_sets(traffic))]
+    sets = [[gpu.random(each, DTYPE) for each in shapes] for _ in range(gpu.input_sets(traffic))]
 
     def forward(i: int, x: Tensor, weight: Tensor) -> list[Tensor]:
         cos, sin = sets[i % len(sets)][2:]
@@ -83,7 +86,7 @@ def _rms_norm_rope(heads: int, width: int, out_dtype: str, with_torch: bool) -> 
         )
 
     check("forward", sets[0], step(0)[0])
-    label = f"{TOKENS},{width}" if heads == 1 else f"{TOKENS},{heads},{width}"
+    label = f"{tokens},{width}" if heads == 1 else f"{tokens},{heads},{width}"
     row = Row(
         "norm",
         label,
@@ -118,11 +121,11 @@ def _rms_norm_rope(heads: int, width: int, out_dtype: str, with_torch: bool) -> 
     def rotation_alone(i: int) -> object:
         x, _, cos, sin = sets[i % len(sets)]
         return fused_rotary_position_embedding(
-            x.reshape([1, *x.shape]), None, None, *(t.reshape([TOKENS, width]) for t in (sin, cos))
+            x.reshape([1, *x.shape]), None, None, *(t.reshape([tokens, width]) for t in (sin, cos))
         )
 
     theirs, compiled = (
-        [[torch_gpu.random(shape, DTYPE) for shape in shapes] for _ in sets],
+        [[torch_gpu.random(each, DTYPE) for each in shapes] for _ in sets],
         torch_gpu.compiled(whole),
     )
     check("torch.compile", theirs[0], compiled(*theirs[0]))
@@ -140,7 +143,7 @@ def _rms_norm_rope(heads: int, width: int, out_dtype: str, with_torch: bool) -> 
     return row
 
 
-def _split_qkv(shape: Shape, with_torch: bool) -> Row:
+def measure_split_qkv(shape: Shape, with_torch: bool = False) -> Row:
     batch, seq, heads, kv_heads, width = shape
     counts, rope = [heads, kv_heads, kv_heads], RotaryEmbedding(width)
     shapes = [[batch, seq, sum(counts) * width], [width], [width]]

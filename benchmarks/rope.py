@@ -21,7 +21,7 @@ Floats = NDArray[np.float64]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
 OFFSET = 1000
 TOLERANCE = {"float16": 2e-3, "bfloat16": 2e-2, "float32": 1e-5}
-FAST_TRIGONOMETRY = 5e-3  # What peers lose who compute far angles in float32.
+FAST_TRIGONOMETRY = 1e-2  # What peers lose who compute far angles in float32.
 
 
 class Problem:

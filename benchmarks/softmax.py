@@ -20,7 +20,13 @@ from tests.support import oracle
 
 DTYPE, P, SCALE, SEED, CHECKED_ROWS = "float16", 0.1, 0.125, 1, 4
 USUAL = [(32, 16, 512, 512), (4, 16, 2048, 2048)]
-OTHERS = [(512, 16, 128, 128), (32, 12, 640, 640), (256, 12, 197, 197), (1, 2, 512, 131072)]
+OTHERS = [
+    (512, 16, 128, 128),
+    (256, 12, 197, 197),
+    (32, 12, 577, 577),
+    (8, 16, 1280, 1280),
+    (1, 2, 512, 131072),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,10 +58,10 @@ class Case:
 def jobs(with_torch: bool) -> Iterator[Job]:
     cases = [Case(shape, mask) for shape in USUAL for mask in ("boolean", "additive")]
     for case in cases + [Case(shape, "boolean") for shape in OTHERS]:
-        yield "softmax", functools.partial(_measure, case, with_torch)
+        yield "softmax", functools.partial(measure, case, with_torch)
 
 
-def _measure(case: Case, with_torch: bool) -> Row:
+def measure(case: Case, with_torch: bool = False) -> Row:
     traffic, mask = 2 * case.size, paddle.to_tensor(case.padding())
     scores, gradients = ([[gpu.random(case.shape, DTYPE)] for _ in range(2)] for _ in range(2))
 

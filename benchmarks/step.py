@@ -132,7 +132,7 @@ CASES: list[QkNorm | Mla] = [
 
 def jobs(with_torch: bool) -> Iterator[Job]:
     for case in CASES:
-        yield "step", functools.partial(_measure, case, with_torch)
+        yield "step", functools.partial(measure, case, with_torch)
 
 
 def _bytes(shapes: Shapes) -> int:
@@ -148,7 +148,7 @@ def _check(name: str, results: Sequence[Any], expected: Arrays) -> None:
         np.testing.assert_allclose(actual, value, 2**-6, 2**-4, err_msg=name)
 
 
-def _measure(case: QkNorm | Mla, with_torch: bool) -> Row:
+def measure(case: QkNorm | Mla, with_torch: bool = False) -> Row:
     shapes, outputs = case.input_shapes(), case.output_shapes()
     traffic = _bytes(shapes + outputs)
     backward_traffic = traffic + _bytes(shapes[:2]) * case.saves_inputs

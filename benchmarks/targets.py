@@ -5,11 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
-from benchmarks import append, cpu, softmax
+from benchmarks import append, cpu, softmax, sweep
 from benchmarks.host import FOREIGN, ROTATIONS, Call
 from benchmarks.results import Row
 from benchmarks.rope_cases import DECODE, TRAINING
 
+SWEEP_LIMITS = (0.95, 0.9, 0.85, 0.9, 0.7)  # For each kind, on an H100.
 HEADER = f"{'target':46}{'limit':>7}{'worst':>7}"
 
 
@@ -82,6 +83,10 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
         ("Norm forward, of the copy", 0.9, of("norm"), lambda row: row.forward_of_copy),
         ("Norm backward, of the copy", 0.8, of("norm"), of_copy),
         ("Softmax, of the copy", 0.75, of("softmax", shapes=softmax.USUAL), of_copy),
+        *(
+            (kind, limit, of(kind), of_copy)
+            for kind, limit in zip(sweep.KINDS, SWEEP_LIMITS, strict=True)
+        ),
         ("CPU, of clone", 0.8, of("cpu"), of_copy),
         (
             "CPU, over the unfused ops",

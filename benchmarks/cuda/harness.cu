@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "custom_ops/kernels/cuda/launch.cuh"
+
 namespace {
 
 template <typename T>
@@ -25,6 +27,7 @@ __global__ void Sweep(uint4* data, int64_t count) {
 }
 
 __global__ void Copy(uint4* to, const uint4* from, int64_t count) {
+  fused_rope::cuda::AwaitEarlierKernels();
   const int64_t i = blockIdx.x * int64_t{256} + threadIdx.x;
   if (i < count) to[i] = from[i];
 }
@@ -48,9 +51,11 @@ int copy(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
   return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
 }
 
+// Launched as the ops' kernels are, so that overlapping the launch before favours neither.
 int copy_by_kernel(uint4* to, const uint4* from, int64_t bytes, cudaStream_t stream) {
   const int64_t count = bytes / sizeof(uint4);
-  Copy<<<(count + 255) / 256, 256, 0, stream>>>(to, from, count);
+  fused_rope::cuda::LaunchKernel(Copy, {dim3((count + 255) / 256), dim3(256), 0}, stream, to, from,
+                                 count);
   return cudaGetLastError();
 }
 
