@@ -37,7 +37,7 @@ class CMakeBuild(build_ext):
             ["--build", self.build_temp, "--parallel", jobs],
             ["--install", self.build_temp, "--prefix", str(package)],
         ):
-            subprocess.run(["cmake", *arguments], check=True)
+            self.spawn(["cmake", *arguments])  # It fails with no traceback to bury the reason.
 
     def settings_have_changed(self) -> bool:
         """Since the last build in this folder, whose compilers and options CMake would keep."""

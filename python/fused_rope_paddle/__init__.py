@@ -14,7 +14,7 @@ from .softmax import masked_softmax_dropout
 
 _static_gradients.install()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "RotaryEmbedding",
     "SelfMultiheadAttention",
