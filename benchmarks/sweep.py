@@ -23,7 +23,7 @@ HEADER = f"{'kind of shape':34}{'':9}{'median':>7}{'5%':>7}{'worst':>7}"
 
 def _between(rng: random.Random, low: int, high: int, multiple: int = 1) -> int:
     """Each doubling is as likely as any other."""
-    return round(low / multiple * (high / low) ** rng.random()) * multiple
+    return round(low / multiple * math.pow(high / low, rng.random())) * multiple
 
 
 def _shape(rng: random.Random, head_dim: int, max_heads: int = 128) -> Shape:
