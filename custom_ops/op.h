@@ -149,6 +149,14 @@ class Op {
   // For errors, where the schema's name would tell the user nothing.
   virtual std::string InputName(size_t i) const;
 
+  // A copy, for Transposed.
+  template <typename Subclass>
+  std::unique_ptr<Op> WithNegated(bool Subclass::* flag) const {
+    std::unique_ptr<Op> op = schema_->copy(*this);
+    static_cast<Subclass&>(*op).*flag ^= true;
+    return op;
+  }
+
  private:
   const Schema* schema_ = nullptr;
   Names names_;

@@ -80,11 +80,7 @@ class Apply : public Op {
     }
   }
 
-  std::unique_ptr<Op> Transposed() const override {
-    std::unique_ptr<Op> op = schema().copy(*this);
-    static_cast<Apply&>(*op).transposed_ = !transposed_;
-    return op;
-  }
+  std::unique_ptr<Op> Transposed() const override { return WithNegated(&Apply::transposed_); }
 
   void LaunchBackward(const Tensors& saved, const Tensors& gradients, Tensors& results,
                       const Device& device) const override {

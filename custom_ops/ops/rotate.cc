@@ -58,11 +58,7 @@ class Rotate : public Op {
     if (HasElements(outputs)) device.Run(Plan(inputs, outputs));
   }
 
-  std::unique_ptr<Op> Transposed() const override {
-    std::unique_ptr<Op> op = schema().copy(*this);
-    static_cast<Rotate&>(*op).transposed_ = !transposed_;
-    return op;
-  }
+  std::unique_ptr<Op> Transposed() const override { return WithNegated(&Rotate::transposed_); }
 
  protected:
   void Parse() override { rotation_.Parse(); }

@@ -106,11 +106,7 @@ class SplitMlaKv : public Op {
     device.Run(SumHeadsParams{rotation});
   }
 
-  std::unique_ptr<Op> Transposed() const override {
-    std::unique_ptr<Op> op = schema().copy(*this);
-    static_cast<SplitMlaKv&>(*op).transposed_ = !transposed_;
-    return op;
-  }
+  std::unique_ptr<Op> Transposed() const override { return WithNegated(&SplitMlaKv::transposed_); }
 
  private:
   void Parse() override {
