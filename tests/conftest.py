@@ -5,6 +5,7 @@ import numpy as np
 import paddle
 import pytest
 
+from fused_rope_paddle._ops import dispatch
 from fused_rope_paddle._ops import norm as norm_ops
 
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
@@ -19,6 +20,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _current_device(request):
     paddle.set_device("gpu" if request.node.get_closest_marker("gpu") else "cpu")
+
+
+@pytest.fixture(autouse=True)
+def _warn_again():
+    """Else a warning that is given once could fail only the first test that causes it."""
+    dispatch._warn_once.cache_clear()
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -11,7 +11,7 @@ from tests.support.catalogue import CATALOGUE, IN_PROGRAMS
 from tests.support.helpers import assert_close, needs_paddle_3, predictor_of, sample, tensor, values
 from tests.support.oracle import Rotation, frequencies
 
-pytestmark = needs_paddle_3
+pytestmark = [needs_paddle_3, pytest.mark.filterwarnings("error:.*will get no gradient")]
 
 
 def convolution(shape, channels_last):

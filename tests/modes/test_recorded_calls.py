@@ -8,7 +8,6 @@ import pytest
 from paddle.distributed.fleet.utils import recompute
 
 from fused_rope_paddle import RotaryEmbedding, apex, rms_norm_rope
-from fused_rope_paddle._ops import dispatch
 from tests.support.catalogue import CATALOGUE, each_op
 from tests.support.helpers import (
     assert_close,
@@ -103,7 +102,6 @@ def test_a_saved_view_that_is_overwritten_is_an_error(rng, name):
 
 @pytest.fixture
 def warned():
-    dispatch._warn_once.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("ignore")
         warnings.filterwarnings("always", ".*no gradient")

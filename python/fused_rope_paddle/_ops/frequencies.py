@@ -70,8 +70,10 @@ class Frequencies:
         """Then the host need not wait to learn the length."""
         # Aliases, because Paddle makes plain tensors distributed in place.
         constants = {name: x.detach() for name, x in self._beside(q).items()}
+        length = length.astype("float64")
+        length.stop_gradient = True  # In a program, even integers may claim to want a gradient.
         # Not clip, which leaves float64 as it is under oneDNN, and so in the default predictor.
-        excess = paddle.maximum(length.astype("float64"), constants["limit"]) - constants["limit"]
+        excess = paddle.maximum(length, constants["limit"]) - constants["limit"]
         if "long" in constants:
             return paddle.where(excess > 0, constants["long"], constants["short"])
         return constants["short"] * (1 + constants["growth"] * excess) ** constants["exponents"]
