@@ -27,6 +27,8 @@ def paddle_requirement() -> list[str]:
 
 class CMakeBuild(build_ext):
     def run(self) -> None:
+        # An editable install's own folder is deleted, and `make build` would compile it all again.
+        self.build_temp = f"build/{sys.implementation.cache_tag}"
         package = Path(self.get_ext_fullpath(self.extensions[0].name)).resolve().parent
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(len(os.sched_getaffinity(0)))
         options = shlex.split(os.environ.get("CMAKE_ARGS", ""))

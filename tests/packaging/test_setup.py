@@ -1,6 +1,7 @@
 """setup.py, with a script in place of CMake."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -51,3 +52,9 @@ def test_an_install_from_source_brings_paddle_and_a_wheel_does_not(backend, tmp_
 def test_cmake_forgets_its_choices_when_a_setting_changes(backend):
     outputs = [backend("build_wheel('.')", CUDA_HOME=home) for home in ("a", "a", "b")]
     assert ["--fresh" in output for output in outputs] == [False, False, True]
+
+
+def test_an_editable_install_leaves_its_objects_for_the_next_build(backend, tmp_path):
+    outputs = [backend(f"{build}('.')") for build in ("build_editable", "build_wheel")]
+    (folder,) = {re.search(r"cmake --build (\S+)", output)[1] for output in outputs}
+    assert (tmp_path / folder).is_dir()
