@@ -14,7 +14,7 @@ MORE_TESTS_transformers := tests/peers/test_diffusers*.py
 # Older CPU builds of Paddle 3. Each has a target, such as test-paddle-3.2.2.
 PADDLES := 3.0.0 3.1.1 3.2.2
 
-.PHONY: build test test-peers $(PEERS:%=test-%) test-install test-paddles test-paddle-2.6 \
+.PHONY: build test test-slow test-peers $(PEERS:%=test-%) test-install test-paddles test-paddle-2.6 \
 	$(PADDLES:%=test-paddle-%) test-two-gpus demo generate finetune bench lint format check-cuda \
 	sanitize clean FORCE
 
@@ -22,7 +22,10 @@ build: $(VENV)/ready
 	$(IN_VENV) python setup.py --quiet build_ext --inplace
 
 test: build
-	$(IN_VENV) python -m pytest $(PYTEST_ARGS)
+	$(IN_VENV) python -m pytest -m "not slow" $(PYTEST_ARGS)
+
+test-slow: build
+	$(IN_VENV) python -m pytest -m slow $(PYTEST_ARGS)
 
 test-peers: $(PEERS:%=test-%)
 
@@ -58,7 +61,7 @@ format: $(VENV)/ready
 test-install: $(SDIST)
 	scripts/check_install.sh "$(PYTHON)" build/clean $(SDIST)
 
-test-paddles: test $(PADDLES:%=test-paddle-%) test-paddle-2.6
+test-paddles: test test-slow $(PADDLES:%=test-paddle-%) test-paddle-2.6
 
 # Installs the sdist beside the Paddle $(1), then tests what was installed.
 define test_beside

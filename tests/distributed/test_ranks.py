@@ -19,7 +19,10 @@ def run_without_peers(script, rank, **environment):
 
 
 @needs_rules
-@pytest.mark.parametrize(("script", "rank"), [("alone", 5), ("alone", 7), ("partitioned", 7)])
+@pytest.mark.parametrize(
+    ("script", "rank"),
+    [pytest.param("alone", 5, marks=pytest.mark.slow), ("alone", 7), ("partitioned", 7)],
+)
 def test_as_one_rank_without_peers(script, rank):
     run_without_peers(script, rank)
 
@@ -39,7 +42,7 @@ def test_on_a_pipeline_mesh(tmp_path):
 
 @needs_rules
 @pytest.mark.launch
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 def test_under_a_launch(ranks):
     output = run_python("-m", "examples.launch", ranks, "tests.distributed.ranks")
     assert f"{ranks} ranks passed" in output

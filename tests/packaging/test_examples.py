@@ -11,7 +11,10 @@ from tests.support.helpers import needs_rules, run_python
 @pytest.mark.launch
 @pytest.mark.parametrize(
     ("ranks", "head_ranks", "placements"),
-    [(2, 1, "[Shard(dim=1)]"), (4, 2, "[Shard(dim=1), Shard(dim=2)]")],
+    [
+        (2, 1, "[Shard(dim=1)]"),
+        pytest.param(4, 2, "[Shard(dim=1), Shard(dim=2)]", marks=pytest.mark.slow),
+    ],
 )
 def test_sharded_training_matches_one_rank(ranks, head_ranks, placements):
     script = ["examples.train_sharded", "--head-ranks", head_ranks]
@@ -23,5 +26,6 @@ def test_sharded_training_matches_one_rank(ranks, head_ranks, placements):
 
 
 @pytest.mark.download
+@pytest.mark.slow
 def test_real_weights_generate_an_answer():
     assert "Paris" in run_python("-m", "examples.generate", "--max-tokens", 12)

@@ -6,6 +6,7 @@ from tests.support.helpers import run_python
 
 
 @pytest.mark.pooled
+@pytest.mark.slow
 @pytest.mark.unsanitized
 def test_memory_is_flat_over_100_000_calls(device):
     """The bound is below a leak of the smallest block in one call out of ten."""

@@ -4,6 +4,8 @@ A placement has an entry per mesh axis: "-" replicates, "+" is partial, and a le
 dimension. Tensors are described by the letters of their dimensions.
 """
 
+import functools
+
 import paddle
 
 EXTENTS = {
@@ -26,6 +28,7 @@ EXTENTS = {
 ABSENT = "00000"
 
 
+@functools.cache  # Making one takes longer than a rule does, and the rules copy theirs.
 def spec(dims, placement="--"):
     from paddle.distributed.auto_parallel.static.dist_attribute import (
         DistTensorSpec,
