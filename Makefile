@@ -67,7 +67,7 @@ test-paddles: test test-slow $(PADDLES:%=test-paddle-%) test-paddle-2.6
 define test_beside
 CMAKE_ARGS="-DFUSED_ROPE_WERROR=ON $$CMAKE_ARGS" CUDAARCHS=$${CUDAARCHS:-90} \
 	scripts/check_install.sh "$(PYTHON)" $(@:test-%=build/%) "$(SDIST)[test]" $(1) "setuptools>=77"
-$(@:test-%=build/%)/bin/python -m pytest $(PYTEST_ARGS) -m "not download"
+$(@:test-%=build/%)/bin/python -m pytest -m "not download" $(PYTEST_ARGS)
 endef
 
 $(PADDLES:%=test-paddle-%): test-paddle-%: $(SDIST)
