@@ -9,12 +9,10 @@ from tests.support.helpers import needs_rules, run_python
 
 @needs_rules
 @pytest.mark.launch
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "head_ranks", "placements"),
-    [
-        (2, 1, "[Shard(dim=1)]"),
-        pytest.param(4, 2, "[Shard(dim=1), Shard(dim=2)]", marks=pytest.mark.slow),
-    ],
+    [(2, 1, "[Shard(dim=1)]"), (4, 2, "[Shard(dim=1), Shard(dim=2)]")],
 )
 def test_sharded_training_matches_one_rank(ranks, head_ranks, placements):
     script = ["examples.train_sharded", "--head-ranks", head_ranks]
