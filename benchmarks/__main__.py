@@ -141,11 +141,11 @@ def main() -> None:
     jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
     jobs += [job for group in (apply, step, norm, softmax) for job in group.jobs(with_torch)]
     jobs += [*append.jobs(with_peers), *cpu.jobs(not options.no_peers)]
-    jobs += sweep.jobs(options.seed, options.draws)
+    jobs += sweep.jobs(options.seed, options.draws, with_torch)
     jobs.sort(key=lambda job: job[0] == "sizes")  # The card is slow just after freeing so much.
     rows = measure_rows([job for job in jobs if job[0] in groups])
     spreads = show(sweep.HEADER, sweep.spreads(rows)) if "sweep" in groups else []
-    verdicts = show(targets.HEADER, targets.judge(rows, calls))
+    verdicts = show(targets.HEADER, targets.judge(rows, calls, str(run.get("card"))))
 
     options.output.mkdir(parents=True, exist_ok=True)
     tables = {"memory": usages, "host": calls, "rows": rows, "sweep": spreads, "targets": verdicts}

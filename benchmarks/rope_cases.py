@@ -99,6 +99,6 @@ def cases() -> Iterator[Case]:
         yield Case("awkward", Shape(2, 8192, 16, 16, 72), source, with_peers=True)
         yield Case("awkward", Shape(8, 32768, 1, 1, 64), source, with_peers=True)
     for source in ("tables", "count"):
-        yield Case("awkward", Shape(2, 4096, 32, 32, 80), source, window=(0, 20))
+        yield Case("awkward", Shape(2, 4096, 32, 32, 80), source, window=(0, 20), with_peers=True)
     for batch, seq in [*((4, 8192 * times) for times in (1, 2, 5, 10)), (1, 2**20)]:
         yield Case("sizes", Shape(batch, seq, 32, 8, 128), "base")

@@ -41,7 +41,7 @@ def find_peers(paddle_include: Path | None) -> tuple[list[Peer], dict[str, str]]
         missing["FlashInfer"] = "pip install --no-deps flashinfer-python"
 
     for name, package, peer in [
-        ("torch.compile", "torch", _compiled),
+        ("torch.compile", "torch", torch_compiled),
         ("Liger", "liger_kernel", _liger),
     ]:
         if importlib.util.find_spec(package) and torch_gpu.is_available():
@@ -74,7 +74,7 @@ def address_of(x: Tensor | None) -> int:
 def _paddle(libraries: dict[str, Library], problem: Problem) -> Timings:
     case, library = problem.case, libraries[problem.case.dtype]
     adjacent = case.pairing == "adjacent"
-    if case.in_place or (case.source == "base" and not adjacent):  # It can do neither.
+    if case.in_place or case.window or (case.source == "base" and not adjacent):  # It cannot.
         return {}
 
     def step(i: int, backward: bool) -> list[Tensor]:
@@ -96,7 +96,7 @@ def _paddle(libraries: dict[str, Library], problem: Problem) -> Timings:
 def _flashinfer(libraries: dict[str, Library], problem: Problem) -> Timings:
     case, library = problem.case, libraries[problem.case.dtype]
     batch, seq, q_heads, k_heads, head_dim = case.shape
-    if head_dim not in (64, 128, 256):  # The sizes that it has kernels for.
+    if head_dim not in (64, 128, 256) or case.window:  # The sizes that it has kernels for.
         return {}
     ids = paddle.to_tensor(np.tile(np.arange(seq, dtype=np.int32), batch))
     angles = problem.pair_angles(np.arange(seq))
@@ -137,13 +137,19 @@ def _in_torch(problem: Problem, name: str, rotate: Callable[..., Sequence[Any]])
     }
 
 
-def _compiled(problem: Problem) -> Timings:
-    def rotate(q: Any, k: Any, cos: Any, sin: Any) -> list[Any]:
-        return [
-            torch_gpu.rotated(x, cos[:, None], sin[:, None], problem.case.pairing) for x in (q, k)
-        ]
+def torch_compiled(problem: Problem) -> Timings:
+    import torch
 
-    if problem.case.source != "tables":
+    case = problem.case
+
+    def rotate(q: Any, k: Any, cos: Any, sin: Any) -> list[Any]:
+        width, outputs = cos.shape[-1], []
+        for x in (q, k):
+            window = torch_gpu.rotated(x[..., :width], cos[:, None], sin[:, None], case.pairing)
+            outputs.append(torch.cat([window, x[..., width:]], -1))
+        return outputs
+
+    if case.source != "tables":
         return {}
     return _in_torch(problem, "torch.compile", torch_gpu.compiled(rotate))
 

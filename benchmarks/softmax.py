@@ -90,6 +90,7 @@ def measure(case: Case, with_torch: bool = False) -> Row:
         leaf.stop_gradient = False
         row.saved_bytes["ours"] = saved_bytes(lambda: forward(0, leaf))
         _add_torch(row, case, "unfused PyTorch", lambda function: function)
+    if with_torch:
         _add_torch(row, case, "torch.compile", torch_gpu.compiled)
     return row
 

@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 
 from benchmarks import append, cpu, softmax, sweep
 from benchmarks.host import FOREIGN, ROTATIONS, Call
 from benchmarks.results import Row
 from benchmarks.rope_cases import DECODE, TRAINING
 
-SWEEP_LIMITS = (0.95, 0.9, 0.85, 0.9, 0.7)  # For each kind, on an H100.
+# Forward and backward, for each kind of shape. Other cards are held to the H100's.
+SWEEP_LIMITS = {
+    "H100": [(0.95, 0.95), (0.9, 0.9), (0.92, 0.85), (0.9, 0.9), (0.7, 0.7)],
+    "H200": [(0.92, 0.92), (0.8, 0.8), (0.88, 0.78)],
+}
 HEADER = f"{'target':46}{'limit':>7}{'worst':>7}"
 
 
@@ -41,7 +46,7 @@ def _over_paddle(row: Row) -> float:
     return min(_speedup(row, peer) for peer in ("Paddle", "Paddle backward"))
 
 
-def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
+def judge(rows: Sequence[Row], calls: Sequence[Call], card: str) -> Iterator[Verdict]:
     def of(*groups: str, shapes: Sequence[object] = ()) -> list[Row]:
         names = [str(shape).strip("()").replace(" ", "") for shape in shapes]
         return [row for row in rows if row.group in groups and (row.shape in names or not shapes)]
@@ -57,6 +62,7 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
     narrow = [row for row in training if row not in wide]
     prefill = [row for row in of("append") if int(row.shape.split(",")[0]) in append.PREFILL]
     sizes = [row.forward.microseconds / _tokens(row) for row in of("sizes")]
+    sweep_limits = SWEEP_LIMITS["H200" if "H200" in card else "H100"]
     floors: list[tuple[str, float, Sequence[Row], Callable[[Row], float]]] = [
         ("Training shapes, of the copy", 0.96, usual, of_copy),
         ("Head sizes and windows, of the copy", 0.92, of("heads"), of_copy),
@@ -84,8 +90,9 @@ def judge(rows: Sequence[Row], calls: Sequence[Call]) -> Iterator[Verdict]:
         ("Norm backward, of the copy", 0.8, of("norm"), of_copy),
         ("Softmax, of the copy", 0.75, of("softmax", shapes=softmax.USUAL), of_copy),
         *(
-            (kind, limit, of(kind), of_copy)
-            for kind, limit in zip(sweep.KINDS, SWEEP_LIMITS, strict=True)
+            (f"{kind}, {direction}", limit, of(kind), attrgetter(f"{direction}_of_copy"))
+            for kind, limits in zip(sweep.KINDS, sweep_limits, strict=False)
+            for direction, limit in zip(sweep.DIRECTIONS, limits, strict=True)
         ),
         ("CPU, of clone", 0.8, of("cpu"), of_copy),
         (

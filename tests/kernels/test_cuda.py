@@ -1,4 +1,4 @@
-"""Streams, graphs, memory and tilings that only a GPU has."""
+"""Streams, graphs and memory that only a GPU has."""
 
 import numpy as np
 import paddle
@@ -113,35 +113,6 @@ def test_a_packed_step_in_place_is_capturable_and_allocates_only_positions(rng):
     graph.replay()
     assert_close(q, Rotation.by_base(np.array([0, 1, 0, 1, 2, 0]) / 2, 16, "half").forward(x))
     graph.reset()
-
-
-@pytest.mark.parametrize("with_ids", [False, True])
-def test_tables_shared_by_batches_that_are_walked_in_uneven_stretches(rng, with_ids):
-    x, (cos, sin) = sample(rng, (3, 1201, 32, 128)), sample(rng, (2, 1201, 128))
-    ids = rng.integers(0, 1201, (3, 1201)) if with_ids else np.arange(1201)
-    given = tensor(ids, "int64") if with_ids else None
-    out = rope(tensor(x), None, None, tensor(sin), tensor(cos), given)[0]
-    assert_close(out, Rotation(cos[ids], sin[ids], "adjacent").forward(x))
-
-
-@pytest.mark.parametrize("heads", [1, 9, 13, 66])
-def test_heads_as_streams_in_groups_of_any_size(rng, heads):
-    x = sample(rng, (2, 37, heads, 64))
-    out, _ = RotaryEmbedding(64, layout="bhsd")(tensor(x.swapaxes(1, 2)))
-    assert_close(out, Rotation.by_base(np.arange(37), 64, "half").forward(x).swapaxes(1, 2))
-
-
-@pytest.mark.parametrize("pairing", ["half", "adjacent"])
-@pytest.mark.parametrize("heads", [1, 3, 11])
-@pytest.mark.parametrize(("dim", "width"), [(72, 72), (100, 100), (80, 20), (34, 34), (302, 270)])
-def test_each_width_of_vector_and_rows_of_several_heads(rng, dim, width, heads, pairing):
-    """With one head, a row is made of batches."""
-    x, g = sample(rng, (2, 5, 37, heads, dim), "bfloat16")
-    leaf = tensor(x, "bfloat16", grad=True)
-    out, _ = RotaryEmbedding(dim, rotary_dim=width, pairing=pairing)(leaf, positions=90_000)
-    rotation = Rotation.by_base(90_000 + np.arange(37), width, pairing)
-    assert_close(out, rotation.forward(x))
-    assert_close(*gradients_of([out], [leaf], [tensor(g, "bfloat16")]), rotation.backward(g))
 
 
 @pytest.mark.pooled

@@ -1,0 +1,125 @@
+"""Shapes that are large or odd enough to reach each way in which the GPU shares out its work."""
+
+import numpy as np
+import pytest
+
+from fused_rope_paddle import RotaryEmbedding, apply_rotary_pos_emb
+from fused_rope_paddle import fused_rotary_position_embedding as rope
+from tests.support.helpers import PAIRINGS, assert_close, gradients_of, in_layout, sample, tensor
+from tests.support.oracle import Applied, Rotation
+from tests.support.qk_norm_cases import Problem
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize("with_ids", [False, True])
+def test_tables_shared_by_batches_that_are_walked_in_uneven_stretches(rng, with_ids):
+    x, (cos, sin) = sample(rng, (3, 1201, 32, 128)), sample(rng, (2, 1201, 128))
+    ids = rng.integers(0, 1201, (3, 1201)) if with_ids else np.arange(1201)
+    given = tensor(ids, "int64") if with_ids else None
+    out = rope(tensor(x), None, None, tensor(sin), tensor(cos), given)[0]
+    assert_close(out, Rotation(cos[ids], sin[ids], "adjacent").forward(x))
+
+
+@pytest.mark.parametrize("heads", [1, 9, 13, 66])
+def test_heads_as_streams_in_groups_of_any_size(rng, heads):
+    x = sample(rng, (2, 37, heads, 64))
+    out, _ = RotaryEmbedding(64, layout="bhsd")(tensor(x.swapaxes(1, 2)))
+    assert_close(out, Rotation.by_base(np.arange(37), 64, "half").forward(x).swapaxes(1, 2))
+
+
+@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize("heads", [1, 3, 11])
+@pytest.mark.parametrize(("dim", "width"), [(72, 72), (100, 100), (80, 20), (34, 34), (302, 270)])
+def test_each_width_of_vector_and_rows_of_several_heads(rng, dim, width, heads, pairing):
+    """With one head, a row is made of batches."""
+    x, g = sample(rng, (2, 5, 37, heads, dim), "bfloat16")
+    leaf = tensor(x, "bfloat16", grad=True)
+    out, _ = RotaryEmbedding(dim, rotary_dim=width, pairing=pairing)(leaf, positions=90_000)
+    rotation = Rotation.by_base(90_000 + np.arange(37), width, pairing)
+    assert_close(out, rotation.forward(x))
+    assert_close(*gradients_of([out], [leaf], [tensor(g, "bfloat16")]), rotation.backward(g))
+
+
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "bhsd"])
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "dim", "width", "start", "pairing"),
+    [
+        ((3, 1301), (2, 1), 34, 34, 0, "half"),
+        ((2, 311), (37, 5), 102, 102, 0, "adjacent"),
+        ((2, 67), (131, 3), 226, 54, 3, "half"),
+        ((701, 1), (5, 2), 6, 6, 0, "half"),
+        ((1, 5), (3, 3), 8190, 8190, 0, "half"),
+    ],
+)
+def test_tiles_in_shared_memory(rng, layout, in_place, tokens, heads, dim, width, start, pairing):
+    data = [sample(rng, (*tokens, h, dim), "float16") for h in heads]
+    layer = RotaryEmbedding(
+        dim, rotary_dim=width, rotary_start=start, pairing=pairing, layout=layout
+    )
+    operands = [tensor(in_layout(x, layout), "float16") for x in data]
+    outputs = (layer.rotate_ if in_place else layer)(*operands, 7)
+    rotation = Rotation.by_base(7 + np.arange(tokens[1]), width, pairing, start=start)
+    for out, x in zip(outputs, data, strict=True):
+        assert_close(out, in_layout(rotation.forward(x), layout))
+
+
+@pytest.mark.parametrize("first", [0, 1, 2])
+def test_a_tile_in_place_leaves_the_heads_between_its_runs(rng, first):
+    x = sample(rng, (2, 500, 9, 38), "bfloat16")
+    packed = tensor(x, "bfloat16")
+    RotaryEmbedding(38).rotate_(packed[:, :, first:4], packed[:, :, 5:7])
+    chosen = np.r_[first:4, 5:7]
+    x[:, :, chosen] = Rotation.by_base(np.arange(500), 38, "half").forward(x[:, :, chosen])
+    assert_close(packed, x)
+
+
+@pytest.mark.parametrize("pairing", PAIRINGS)
+@pytest.mark.parametrize("table_dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("per_pair", [False, True])
+@pytest.mark.parametrize(("dim", "width"), [(42, 30), (40, 40), (96, 24)])
+@pytest.mark.parametrize("learned", [False, True])
+def test_tables_of_an_odd_number_of_pairs_or_vectors(
+    rng, pairing, table_dtype, per_pair, dim, width, learned
+):
+    x, g = sample(rng, (2, 3, 401, 3, dim), "bfloat16")
+    tables = sample(rng, (2, 1, 401, width // 2 if per_pair else width), table_dtype)
+    leaves = [tensor(x, "bfloat16", grad=True)]
+    leaves += [tensor(table, table_dtype, grad=learned) for table in tables]
+    options = {"pairing": pairing, "per_pair": per_pair, "inverse": per_pair}
+    out, _ = apply_rotary_pos_emb(leaves[0], None, *leaves[1:], 2, **options)
+    applied = Applied(*tables[:, :, :, None], **options)
+    assert_close(out, applied.forward(x))
+    expected = [applied.backward(g), *applied.table_gradients(x, g)[:, :, :, 0]]
+    gradients = gradients_of([out], leaves[: 3 if learned else 1], [tensor(g, "bfloat16")])
+    for actual, value in zip(gradients, expected, strict=False):
+        assert_close(actual, value, noise=64)
+
+
+@pytest.mark.parametrize("spans", ["hh", "aa"])
+@pytest.mark.parametrize("source", ["tables", "base"])
+@pytest.mark.parametrize(
+    ("tokens", "heads", "dim", "pairing"),
+    [
+        ((2, 9001), (1, 1), 40, "adjacent"),
+        ((3, 1100), (3, 2), 136, "half"),
+        ((2, 700), (26, 3), 304, "half"),
+        ((1, 300), (33, 1), 504, "adjacent"),
+        ((2, 150), (200, 1), 48, "half"),
+    ],
+)
+def test_the_norm_over_several_stops_with_teams_of_any_size(
+    rng, spans, source, tokens, heads, dim, pairing
+):
+    problem = Problem(rng, tokens, heads, dim, spans, "bfloat16")
+    if source == "base":
+        rotation = Rotation.by_base(np.arange(tokens[1]), dim, pairing)
+        problem.check(RotaryEmbedding(dim, pairing=pairing), rotation)
+        return
+    tables = sample(rng, (2, 1, tokens[1], dim), "bfloat16")
+    given = [tensor(table, "bfloat16") for table in tables]
+    problem.check(
+        lambda q, k, **norm: apply_rotary_pos_emb(q, k, *given, 2, pairing, **norm),
+        Applied(*tables[:, :, :, None], pairing),
+    )
