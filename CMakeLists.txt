@@ -75,6 +75,7 @@ if(CMAKE_CUDA_COMPILER_LOADED)
     custom_ops/kernels/cuda/norm_rotate_backward.cu
     custom_ops/kernels/cuda/packed_positions.cu
     custom_ops/kernels/cuda/rotate.cu
+    custom_ops/kernels/cuda/rotate_staged.cu
     custom_ops/kernels/cuda/softmax.cu
     custom_ops/kernels/cuda/softmax_backward.cu
     custom_ops/kernels/cuda/sum_heads.cu

@@ -36,11 +36,8 @@ struct RotateParams {
   bool transposed;  // Apply the transpose, g * cos - turn(g * sin), which is the gradient.
   bool in_place;    // `in` is `out`, so nothing outside the window needs copying.
 
-  int64_t TokenBytes(int64_t element_bytes) const {
-    int64_t heads = 0;
-    for (const Operand& operand : operands) heads += operand.heads;
-    return heads * head_dim * element_bytes;
-  }
+  int64_t Heads() const { return operands[0].heads + operands[1].heads + operands[2].heads; }
+  int64_t TokenBytes(int64_t element_bytes) const { return Heads() * head_dim * element_bytes; }
 
   // Kernels walk the tokens in the order in which the first operand stores them.
   bool SeqIsOutermost() const { return operands[0].in_strides.seq > operands[0].in_strides.batch; }

@@ -27,18 +27,18 @@ def _enough_memory():
     cuda.empty_cache()
 
 
-@pytest.mark.parametrize("source", ["base", "tables"])
-def test_past_2_to_the_31_elements(rng, source):
+@pytest.mark.parametrize(("source", "dim"), [("base", 128), ("tables", 128), ("base", 130)])
+def test_past_2_to_the_31_elements(rng, source, dim):
     seq, period = 524_289, 1021
-    pattern = sample(rng, (period, 32, 128), "float16").astype(np.float16)
+    pattern = sample(rng, (period, 32, dim), "float16").astype(np.float16)
     q = paddle.to_tensor(
         np.tile(pattern, (seq // period + 1, 1, 1))[None, :seq], stop_gradient=False
     )
     tokens = np.r_[0, 262_143:262_146, rng.integers(0, seq, 64), seq - 3 : seq]
     if source == "base":
-        tables, rotation = {}, Rotation.by_base(tokens, 128, "adjacent")
+        tables, rotation = {}, Rotation.by_base(tokens, dim, "adjacent")
     else:
-        cos, sin = rng.standard_normal((2, seq, 128), np.float32)
+        cos, sin = rng.standard_normal((2, seq, dim), np.float32)
         tables = {"cos": tensor(cos), "sin": tensor(sin)}
         rotation = Rotation(cos[tokens], sin[tokens], "adjacent")
     out = rope(q, **tables)[0]

@@ -1,7 +1,7 @@
 // Division by a number known at launch, as a multiplication and a shift.
 #pragma once
 
-#include <cstdint>
+#include "custom_ops/kernels/types.h"
 
 namespace fused_rope::cuda {
 
@@ -18,6 +18,7 @@ class Divider {
     return (__umulhi(n, multiplier_) + n) >> shift_;
   }
   __device__ uint32_t Remainder(uint32_t n) const { return n - Quotient(n) * divisor_; }
+  FUSED_ROPE_INLINE uint32_t divisor() const { return divisor_; }
 
  private:
   uint32_t divisor_ = 1;

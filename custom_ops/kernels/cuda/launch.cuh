@@ -12,6 +12,10 @@ namespace fused_rope::cuda {
 constexpr int kWarpThreads = 32;
 constexpr unsigned kWholeWarp = 0xffffffff;
 
+// Threads ask L2 for what those so much later will read, at about 64 bytes each. From twice as far,
+// the data starts to be evicted before its turn.
+constexpr uint32_t kThreadsAhead = 40 << 10;
+
 // Every kernel that LaunchKernel starts must call this before it touches global memory.
 __device__ inline void AwaitEarlierKernels() {
 #if __CUDA_ARCH__ >= 900
@@ -36,6 +40,36 @@ inline bool KernelsAwait(const void* any_kernel) {
   return answers[device] == kYes;
 }
 
+inline int DeviceAttribute(cudaDeviceAttr attribute) {
+  int device, value;
+  Check(cudaGetDevice(&device), "name the current device");
+  Check(cudaDeviceGetAttribute(&value, attribute, device), "describe the device");
+  return value;
+}
+
+constexpr int kMaxStaticSharedBytes = 8 << 10;  // No kernel that also has dynamic ones takes more.
+
+inline int MaxSharedBytes() {
+  return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kMaxStaticSharedBytes;
+}
+
+// Beyond 48 KiB a kernel must ask. It asks for all, so that no host thread lowers another's limit.
+template <typename Kernel>
+void AllowSharedBytes(Kernel kernel, size_t bytes) {
+  if (bytes + kMaxStaticSharedBytes <= 48 << 10) return;
+  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, MaxSharedBytes()),
+        "allow a kernel its shared memory");
+}
+
+template <typename Kernel>
+int BlocksInOneWave(Kernel kernel, int threads, size_t shared_bytes) {
+  AllowSharedBytes(kernel, shared_bytes);
+  int each;
+  Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
+        "find a kernel's occupancy");
+  return DeviceAttribute(cudaDevAttrMultiProcessorCount) * each;
+}
+
 struct LaunchShape {
   dim3 grid;
   dim3 block;
@@ -45,6 +79,7 @@ struct LaunchShape {
 template <typename... Args>
 void LaunchKernel(void (*kernel)(Args...), const LaunchShape& shape, cudaStream_t stream,
                   const Args&... args) {
+  AllowSharedBytes(kernel, shape.shared_bytes);
   constexpr bool kGraphsCanOverlap = CUDART_VERSION >= 12030;
   cudaLaunchAttribute overlap;
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;

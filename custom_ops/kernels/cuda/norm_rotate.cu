@@ -24,17 +24,18 @@ __device__ int ElementBytes(const Destination& y) {
   return y.is_float8 ? 1 : sizeof(T);
 }
 
-// Where the item's row goes. Null for a token whose slot is outside the cache.
-template <typename T>
-__device__ char* DestinationOf(const Destination& y, const Item& item, const Paging& paging,
-                               Token token) {
+// Where the lane's row goes. Null for a token whose slot is outside the cache.
+template <typename Lane>
+__device__ char* DestinationOf(const Lane& lane, Token token) {
+  const Destination& y = lane.part.y;
   if (y.is_paged) {
+    const Paging& paging = lane.params.paging;
     const int64_t slot = paging.SlotOf(token);
     if (!paging.Holds(slot)) return nullptr;
     token = paging.RowOf(slot);
   }
-  const int64_t start = y.strides.OfToken(token) + item.Start(y.strides);
-  return static_cast<char*>(y.data) + start * ElementBytes<T>(y);
+  const int64_t start = y.strides.OfToken(token) + lane.Start(y.strides);
+  return static_cast<char*>(y.data) + start * ElementBytes<typename Lane::T>(y);
 }
 
 template <typename T, int kWidth>
@@ -52,128 +53,96 @@ __device__ void StoreSlot(const float (&values)[2 * kWidth], const Destination& 
 template <typename Lane>
 __global__ void __launch_bounds__(Lane::kMaxThreads)
     NormRotateKernel(const __grid_constant__ NormRotateParams params,
-                     const __grid_constant__ NormTiling tiling, uint32_t tokens_ahead) {
-  const Lane lane(params, tiling);
-  constexpr int kWidth = Lane::kWidth, kHeads = Lane::kHeads;
+                     const __grid_constant__ NormTiling tiling) {
   using T = typename Lane::T;
-  using Coefficients = typename Lane::Coefficients;
-  using Data = Slot<T, kWidth>;
+  constexpr int kHeads = Lane::kHeads, kCount = Lane::kCount;
+  Lane lane(params, tiling);
   const Part& part = lane.part;
-  const uint32_t token_index = tiling.row_groups.Quotient(blockIdx.x) * blockDim.z + threadIdx.z;
-  const Token token = tiling.tokens.Locate(token_index);
-  const bool has_token = token_index < tiling.tokens.count;
-  // Computed coefficients are the work of all of a token's rows, whether they rotate or not.
-  const uint32_t rotated_slots =
-      has_token && (part.rotates || !Coefficients::kReadsTables) ? tiling.window.rotated : 0;
-
-  const GroupedStrides& strides = part.x_strides;
-  const auto row_of = [&](const Item& item, Token where) {
-    return Settled(static_cast<const T*>(part.x) + item.Start(strides) + strides.OfToken(where));
-  };
-  const auto read = [&](Data(&to)[kHeads], const Item& item) {
-    const T* head = row_of(item, token);
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h, head = Settled(head + strides.head)) {
-      to[h] = {};
-      if (has_token && h < item.heads) to[h] = Data::Read(head, item.elements, strides.element);
-    }
-  };
-  // The sum and trigonometry delay a thread's stores, so too few loads would be in flight.
-  const auto prefetch = [&](const Item& item) {
-    if (token_index + tokens_ahead >= tiling.tokens.count) return;
-    const Token later = tiling.tokens.Locate(token_index + tokens_ahead);
-    const T* head = row_of(item, later);
-#pragma unroll
-    for (int h = 0; h < kHeads; ++h, head = Settled(head + strides.head)) {
-      if (h < item.heads) Data::Prefetch(head, item.elements, strides.element);
-    }
-    if (threadIdx.y == 0 && item.slot < rotated_slots) {
-      Coefficients::Prefetch(params.angles, later, item.slot, tiling.window.pairs);
-    }
-  };
-  Coefficients coefficients;
-  Data data[kHeads];
-  char* destination;
-  const auto load = [&](const Item& item) {
-    read(data, item);
-    const bool rotates = item.slot < rotated_slots;
-    coefficients = {};  // Else the last pass's would keep their registers.
-    if (rotates) coefficients.Fetch(params.angles, token, item.slot, tiling.window.pairs);
-    // Now, while the data is on its way.
-    if (Lane::kOnePass) prefetch(item);
-    destination = has_token ? DestinationOf<T>(part.y, item, params.paging, token) : nullptr;
-    coefficients.Finish(params.angles, token, item.slot, tiling.window.pairs, rotates);
+  const Visit visit = lane.At(lane.Stripe());
+  const auto row_of = [&](Token token) {
+    return static_cast<const T*>(part.x) + lane.Start(part.x_strides) +
+           part.x_strides.OfToken(token);
   };
 
-  const Item first = lane.At(0);
+  typename Lane::Data x[kHeads];
+  const auto read = [&] { lane.Read(x, row_of(visit.token), part.x_strides, lane.InX()); };
+  float squares[kHeads] = {};
+  const auto add_squares = [&] {
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h)
+      squares[h] += lane.SumOf(h, [&](int i) { return x[h][i] * x[h][i]; });
+  };
+
   AwaitEarlierKernels();
-  load(first);
-  float squares[kHeads];
-#pragma unroll
-  for (int h = 0; h < kHeads; ++h) squares[h] = Dot<kWidth>(data[h], data[h], first.elements);
-#pragma unroll 1
-  for (uint32_t pass = 1; pass < lane.Passes(); ++pass) {
-    const Item item = lane.At(pass);
-    Data more[kHeads];
-    read(more, item);
-    squares[0] += Dot<kWidth>(more[0], more[0], item.elements);
+  if (!Lane::kOnePass) {
+    lane.ForEachPass([&] {
+      read();
+      add_squares();
+    });
+    lane.Sum(squares);
   }
-  lane.Sum(squares);
-
-  const auto store = [&](const Item& item) {
+  lane.ForEachPass([&] {
+    read();
+    // The sum and trigonometry delay a thread's stores, so too few loads would be in flight.
+    lane.PrefetchAfter(lane.Stripe(),
+                       [&](Token later) { lane.Prefetch(row_of(later), part.x_strides); });
+    auto coefficients = lane.Fetch(lane.Stripe(), visit.token);
+    char* destination = visit.exists ? DestinationOf(lane, visit.token) : nullptr;
+    if (Lane::kOnePass && lane.section.normalises) {
+      add_squares();
+      lane.Sum(squares);
+    }
     if (!destination) return;
-    float values[kHeads][2 * kWidth], weights[2 * kWidth] = {};
+
+    typename Lane::Values values;
+    float weights[kCount] = {};
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-      if (h == 0 || lane.SpansHeads()) lane.ReadWeights(weights, item, h);
-      const float inverse_rms = rsqrtf(squares[h] * tiling.inverse_size[lane.which] + params.eps);
-      const float factor = part.scale * (part.norm == Norm::kNone ? 1 : inverse_rms);
-      const float offset = factor * lane.WeightOffset(params);
+      if (h == 0 || lane.SpansHeads()) lane.ReadWeights(weights, h);
+      const float factor = part.scale * lane.InverseRms(squares[h]);
+      const float offset = factor * lane.WeightOffset();
 #pragma unroll
-      for (int i = 0; i < 2 * kWidth; ++i) {
-        values[h][i] = data[h][i] * fmaf(weights[i], factor, offset);
-      }
+      for (int i = 0; i < kCount; ++i) values[h][i] = x[h][i] * fmaf(weights[i], factor, offset);
     }
-    if (part.rotates && item.slot < rotated_slots) {
-      lane.template Rotate<false>(values, coefficients);
-    }
-    const uint2 elements = lane.OutputElements(item);
+    lane.template Rotate<false>(values, coefficients);
 #pragma unroll
     for (int h = 0; h < kHeads; ++h, destination += part.y.strides.head * ElementBytes<T>(part.y)) {
-      if (h < item.heads) StoreSlot<T, kWidth>(values[h], part.y, Settled(destination), elements);
+      if (lane.Holds(h))
+        StoreSlot<T, Lane::kWidth>(values[h], part.y, Settled(destination), lane.InY());
     }
-  };
-  store(first);
-#pragma unroll 1
-  for (uint32_t pass = 1; pass < lane.Passes(); ++pass) {
-    __syncthreads();  // The coefficients are about to be overwritten.
-    const Item item = lane.At(pass);
-    load(item);
-    store(item);
-  }
+  });
 }
 
 // Returns false if the work needs more passes than this instance has.
 template <typename Lane>
 bool TryLaunch(const NormRotateParams& params, cudaStream_t stream) {
-  const NormPlan plan = NormPlan::Of<Lane>(params);
-  if (Lane::kOnePass && !plan.is_one_pass) return false;
-  const dim3 grid(plan.tiling.token_groups * plan.row_groups);
-  LaunchKernel(NormRotateKernel<Lane>, {grid, plan.block, plan.shared_bytes}, stream, params,
-               plan.tiling, TokensAhead(plan.block.x * plan.block.y, plan.row_groups));
+  NormPlan plan = Lane::Plan(params);
+  if (!plan.Fits()) return false;
+  const LaunchShape shape = plan.StripeForEachStop();
+  LaunchKernel(NormRotateKernel<Lane>, shape, stream, params, plan.tiling());
   return true;
+}
+
+// The share of the rows' heads that exist.
+float RowUse(const NormRotateParams& params, int row_heads) {
+  float heads = 0, room = 0;
+  for (const Part& part : params.parts) {
+    if (part.heads == 0) continue;
+    heads += part.heads;
+    room +=
+        part.heads / part.heads_per_group * CeilDiv(part.heads_per_group, row_heads) * row_heads;
+  }
+  return heads / room;
 }
 
 template <typename T, typename Layout, typename Coefficients>
 void Launch(const NormRotateParams& params, cudaStream_t stream) {
-  // Tables that are wider than the data take more registers, which leaves fewer threads.
-  constexpr bool kIsWide = sizeof(Coefficients) > 4 * kMaxAccessBytes;
-  using Rows = Lane<T, Layout, Coefficients, HeadsFor<T, Layout>(64), kIsWide ? 512 : 768>;
-  if constexpr (Rows::kHeads == 2) {  // A lone head has no use for the second's registers.
-    using Lone = Lane<T, Layout, Coefficients, 1, kIsWide ? 768 : 1024>;
-    const bool is_lone = std::all_of(std::begin(params.parts), std::end(params.parts),
-                                     [](const Part& x) { return x.heads <= 1; });
-    if (is_lone && TryLaunch<Lone>(params, stream)) return;
+  constexpr int kHeads = HeadsFor<T, Layout>(64);
+  using Rows = Lane<T, Layout, Coefficients, kHeads, kIsWide<Coefficients> ? 512 : 768>;
+  if constexpr (Layout::kWidth > 1) {  // Heads that do not exist have no use for their registers.
+    using ShortRows = Lane<T, Layout, Coefficients, kHeads / 2, kIsWide<Coefficients> ? 768 : 1024>;
+    const bool is_fuller = RowUse(params, kHeads) < 0.7f * RowUse(params, kHeads / 2);
+    if (is_fuller && TryLaunch<ShortRows>(params, stream)) return;
   }
   if (TryLaunch<Rows>(params, stream)) return;
   TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, stream);

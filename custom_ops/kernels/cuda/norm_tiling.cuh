@@ -1,12 +1,15 @@
 // How the normalising rotation is shared out.
 //
-// Blocks are [slots, rows, tokens]. A row is a few consecutive heads of one part, and a thread
-// holds the same slot of each. What is normalised together always lies in one block: a head or,
-// across heads, all of a part's heads of one token. If that needs more threads than a block has, it
-// takes several passes, and all but the first are read twice, from cache.
+// A row is a few consecutive heads of one part, and a lane is a thread that holds the same slot of
+// each. A team's lanes hold what is normalised together: a row or, across heads, all of a part's
+// rows of one token. A block takes as many teams as fit, whatever token they belong to.
+//
+// A stripe is the blocks that cover a run of tokens, which is called a stop.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <stdexcept>
 
 #include "custom_ops/kernels/cuda/reduce.cuh"
@@ -15,126 +18,198 @@
 
 namespace fused_rope::cuda {
 
-// Counted through the groups of rows, the parts follow one another.
-struct NormTiling {
-  TokenOrder tokens;
-  SlotMap slots[kMaxParts];
-  SlotMap window;                     // Of the parts that rotate.
-  Divider rows_per_group[kMaxParts];  // Of heads, which a row does not leave.
-  uint32_t rows[kMaxParts];
-  uint32_t passes[kMaxParts];
-  uint32_t first_row[kMaxParts + 1];
-  float inverse_size[kMaxParts];  // Of what is normalised together.
-  bool any_normalises;
-  Fit fit;
-  Divider row_groups;
-  uint32_t token_groups;
+// The parts that share blocks: one, or all of them if the kernel asks and their teams are alike.
+struct Section {
+  uint32_t first_row[kMaxParts + 1];  // Parts outside the section have no rows.
+  SlotMap slots;
+  Divider row_lanes;
+  uint32_t team_lanes;
+  Divider team_threads;
+  uint32_t passes;  // A team with fewer threads than lanes takes several, and reads them twice.
+  Divider token_teams;
+  uint32_t block_teams;
+  Divider token_threads;  // That compute the angles of each of a block's tokens.
+  float inverse_size;     // Of what is normalised together.
+  bool spans_heads;
+  bool normalises, rotates;  // Any of its parts.
 
-  __device__ uint32_t RowOf(uint32_t y) const {
-    return row_groups.Remainder(blockIdx.x) * blockDim.y + y;
-  }
-  __device__ int PartOf(uint32_t row) const {
-    return (row >= first_row[1]) + (row >= first_row[2]);
-  }
+  FUSED_ROPE_INLINE uint32_t Rows() const { return first_row[kMaxParts]; }
+  FUSED_ROPE_INLINE bool Has(int part) const { return first_row[part + 1] > first_row[part]; }
 };
 
-struct NormPlan {
-  NormTiling tiling;
-  dim3 block;
-  int row_groups;
-  size_t shared_bytes;
-  bool is_one_pass;
+struct NormTiling {
+  Section sections[kMaxParts];
+  Divider group_rows[kMaxParts];        // A row does not leave its group of heads.
+  uint32_t first_block[kMaxParts + 1];  // Of each section, in a stripe.
+  Divider stripe_blocks;
+  TokenOrder tokens;
+  Divider segments;  // Stops take turns with so many equal segments of the tokens.
+  uint32_t segment_tokens;
+  uint32_t stop_tokens;
+  uint32_t stops;
+  uint32_t stripe_stops;
+  uint32_t stops_ahead;  // Of the prefetch, if there is one.
+  uint32_t cell_bytes;   // Shared memory starts with the computed coefficients.
+};
 
-  template <typename Lane>
-  static NormPlan Of(const NormRotateParams& params) {
-    return Of(params, Lane::kWidth, Lane::kHeads, Lane::kMaxThreads, Lane::kSharedBytesPerSlot);
+// What a thread of an instance holds, and what it needs.
+struct LaneNeeds {
+  uint32_t width;
+  uint32_t heads;
+  uint32_t max_threads;  // Of a block, and of all that share a multiprocessor's registers.
+  uint32_t cell_bytes;
+  uint32_t own_bytes;  // Of shared memory.
+  bool is_one_pass;
+  bool mixes_parts;
+};
+
+class NormPlan {
+ public:
+  NormPlan(const NormRotateParams& params, const LaneNeeds& needs)
+      : needs_(needs), batches_take_turns_(BatchesShareTables(params)) {
+    tiling_.tokens = TokenOrder::Of(params, params.seq);
+    const bool shares =
+        needs.mixes_parts &&
+        std::all_of(std::begin(params.parts), std::end(params.parts), [&](auto& x) {
+          return x.heads == 0 || (x.norm != Norm::kAcrossHeads && x.width == params.head_dim);
+        });
+    for (int i = 0; i < kMaxParts; ++i) Add(params, i, tiling_.sections[shares ? 0 : i]);
+    uint32_t least = kBlockThreads;
+    for (Section& section : tiling_.sections) {
+      FormTeams(section);
+      least = std::max(least, section.team_threads.divisor());
+    }
+
+    // Large blocks fill better, but all of their threads wait for one another.
+    const auto worth = [](uint32_t threads) { return 1 - 0.3f * threads / 1024; };
+    float best = 0;
+    for (uint32_t threads = CeilDiv<uint32_t>(least, kWarpThreads) * kWarpThreads;
+         threads <= needs.max_threads && best < worth(threads); threads += kWarpThreads) {
+      const float score = Fill(threads) * worth(threads);
+      if (score <= best) continue;
+      best = score;
+      threads_ = threads;
+    }
+    if (Fits()) Fill(threads_);
+  }
+
+  bool Fits() const { return threads_ > 0; }
+  const NormTiling& tiling() const { return tiling_; }
+  uint32_t threads() const { return threads_; }
+  size_t SharedBytes() const { return tiling_.cell_bytes + threads_ * needs_.own_bytes; }
+
+  LaunchShape StripeForEachStop() {
+    SetStops(std::ceil(std::max(kStripeThreads / threads_, kStripeBlocks) / BlocksPerToken()));
+    tiling_.stripe_stops = 1;
+    tiling_.stops_ahead = CeilDiv(kThreadsAhead, threads_ * tiling_.stripe_blocks.divisor());
+    return Shape();
+  }
+
+  // Of at most `blocks`, unless one token needs more.
+  LaunchShape OneStripe(int blocks, bool prefetches) {
+    const auto has_rows = [](const Section& x) { return x.Rows() > 0; };
+    blocks -= std::count_if(tiling_.sections, std::end(tiling_.sections), has_rows) - 1;
+    SetStops(blocks / BlocksPerToken());
+    tiling_.stripe_stops = tiling_.stops;
+    tiling_.stops_ahead = prefetches;
+    return Shape();
   }
 
  private:
-  static constexpr int kMaxSharedBytes = 32 << 10;
+  // Enough that it matters little if each section's last block is mostly idle.
+  static constexpr uint32_t kStripeBlocks = 16, kStripeThreads = 8192;
+  static constexpr uint32_t kLeastSegmentStops = 4;
 
-  static NormPlan Of(const NormRotateParams& params, int width, int row_heads, int max_threads,
-                     int bytes_per_slot) {
-    NormTiling tiling{TokenOrder::Of(params, params.seq)};
-    tiling.window = SlotMap::Of(params.rotary_start, params.rotary_dim,
-                                params.head_dim - params.rotary_dim, width);
-    int slots = 1, rows[kMaxParts], spanned_rows = 0;
+  void Add(const NormRotateParams& params, int which, Section& section) {
+    const Part& part = params.parts[which];
+    if (part.heads == 0 || part.width == 0) return;
+    const uint32_t group_rows = CeilDiv<uint32_t>(part.heads_per_group, needs_.heads);
+    tiling_.group_rows[which] = Divider(group_rows);
+    for (int i = which + 1; i <= kMaxParts; ++i) {
+      section.first_row[i] += part.heads / part.heads_per_group * group_rows;
+    }
+    const int window = part.width == params.head_dim ? params.rotary_dim : 0;
+    section.slots = SlotMap::Of(params.rotary_start, window, part.width - window, needs_.width);
+    section.inverse_size = 1.0f / part.WeightSize();
+    section.spans_heads = part.norm == Norm::kAcrossHeads;
+    section.normalises |= part.norm != Norm::kNone;
+    section.rotates |= part.rotates;
+  }
+
+  void FormTeams(Section& section) const {
+    if (section.Rows() == 0) return;
+    section.row_lanes = Divider(section.slots.count);
+    section.team_lanes = section.slots.count * (section.spans_heads ? section.Rows() : 1);
+    section.token_teams = Divider(section.spans_heads ? 1 : section.Rows());
+    // With several passes, each thread has a cell of its own.
+    const uint32_t cells = max_shared_bytes_ / std::max(needs_.cell_bytes, 1u);
+    const uint32_t most = std::min(needs_.max_threads, cells / kWarpThreads * kWarpThreads);
+    section.passes = needs_.is_one_pass ? 1 : CeilDiv(section.team_lanes, most);
+    const uint32_t threads = CeilDiv(section.team_lanes, section.passes);
+    section.team_threads = Divider(section.normalises ? TeamSizeFor(threads) : threads);
+  }
+
+  // Fills blocks of `threads` with teams. Returns how well, from 0 to 1. Idle lanes count for more
+  // than absent ones, as they take instructions.
+  float Fill(uint32_t threads) {
+    float token_lanes = 0;
+    uint32_t cells = 0;
+    for (Section& section : tiling_.sections) {
+      const uint32_t size = section.team_threads.divisor(), teams = section.token_teams.divisor();
+      section.block_teams = threads / size;
+      if (section.Rows() == 0) continue;
+      if (FitOf(size) == Fit::kAnywhere && section.block_teams >= kMaxTeams) return 0;
+      token_lanes += 1.0f * teams * section.team_lanes / section.passes;
+      if (!section.rotates) continue;
+      const uint32_t latest_start = teams - std::gcd(teams, section.block_teams);
+      const uint32_t tokens = CeilDiv(latest_start + section.block_teams, teams);
+      section.token_threads = Divider(threads / tokens);
+      cells = std::max(cells, needs_.is_one_pass ? tokens * section.slots.rotated : threads);
+    }
+    tiling_.cell_bytes = cells * needs_.cell_bytes;
+    const uint32_t bytes = std::max(tiling_.cell_bytes + threads * needs_.own_bytes, 1u);
+    const uint32_t resident = std::min(needs_.max_threads / threads, max_shared_bytes_ / bytes);
+    return token_lanes / BlocksPerToken() / threads *
+           std::sqrt(1.0f * resident * threads / needs_.max_threads);
+  }
+
+  double BlocksPerToken() const {
+    double blocks = 0;
+    for (const Section& x : tiling_.sections) {
+      if (x.Rows() > 0) blocks += 1.0 * x.token_teams.divisor() / x.block_teams;
+    }
+    return blocks;
+  }
+
+  void SetStops(int64_t most_tokens) {
+    const uint32_t all = tiling_.tokens.count, seq = tiling_.tokens.inner.divisor();
+    const uint32_t most = std::clamp<int64_t>(most_tokens, 1, all);
+    tiling_.segment_tokens = batches_take_turns_ && seq / kLeastSegmentStops >= most ? seq : all;
+    tiling_.segments = Divider(all / tiling_.segment_tokens);
+    const uint32_t segment_stops = CeilDiv(tiling_.segment_tokens, most);
+    tiling_.stop_tokens = CeilDiv(tiling_.segment_tokens, segment_stops);
+    tiling_.stops = segment_stops * tiling_.segments.divisor();
     for (int i = 0; i < kMaxParts; ++i) {
-      const Part& part = params.parts[i];
-      tiling.slots[i] =
-          part.width == params.head_dim ? tiling.window : SlotMap::Of(0, 0, part.width, width);
-      tiling.inverse_size[i] = 1.0f / std::max(part.WeightSize(), 1);
-      tiling.any_normalises |= part.norm != Norm::kNone;
-      slots = std::max<int>(slots, tiling.slots[i].count);
-      const int group = std::max(part.heads_per_group, 1), group_rows = CeilDiv(group, row_heads);
-      tiling.rows_per_group[i] = Divider(group_rows);
-      tiling.rows[i] = rows[i] = part.heads / group * group_rows;
-      if (part.norm == Norm::kAcrossHeads) spanned_rows = std::max(spanned_rows, rows[i]);
+      const Section& section = tiling_.sections[i];
+      const uint32_t teams =
+          section.Rows() ? tiling_.stop_tokens * section.token_teams.divisor() : 0;
+      tiling_.first_block[i + 1] = tiling_.first_block[i] + CeilDiv(teams, section.block_teams);
     }
-
-    const int slot_passes =
-        CeilDiv(slots, std::min(max_threads, kMaxSharedBytes / std::max(bytes_per_slot, 1)));
-    // A norm across heads passes over rows alone, so a block has all of their slots.
-    const int least_x = spanned_rows > 0 ? tiling.window.count : 1;
-    const int x = std::max(CeilDiv(slots, slot_passes), least_x);
-    const int all_rows = rows[0] + rows[1] + rows[2];
-    const dim3 block =
-        spanned_rows > 0 ? SpanningBlock(x, rows, spanned_rows, max_threads) : Block(x, all_rows);
-
-    // Beside a norm across heads, a block holds one part, or all if each takes one pass.
-    const bool pads = spanned_rows > 0 && (static_cast<int>(block.y) < all_rows || slot_passes > 1);
-    bool is_one_pass = true;
-    tiling.fit = spanned_rows > 0 ? Fit::kWholeWarps : FitOf(x);
-    for (int i = 0; i < kMaxParts; ++i) {
-      const int groups = CeilDiv<int>(rows[i], block.y);
-      const bool spans = params.parts[i].norm == Norm::kAcrossHeads;
-      tiling.passes[i] = spans ? std::max(groups, 1) : slot_passes;
-      is_one_pass &= tiling.passes[i] == 1;
-      tiling.first_row[i + 1] =
-          tiling.first_row[i] + (pads ? (spans ? 1 : groups) * block.y : rows[i]);
-      const int team_rows = spans ? tiling.first_row[i + 1] - tiling.first_row[i] : 1;
-      const bool cuts_warps = rows[i] > 0 && team_rows * x % kWarpThreads != 0;
-      if (spanned_rows > 0 && cuts_warps) tiling.fit = Fit::kAnywhere;
-    }
-    const int row_groups = CeilDiv(tiling.first_row[kMaxParts], block.y);
-    tiling.row_groups = Divider(row_groups);
-    tiling.token_groups = CeilDiv<int64_t>(tiling.tokens.count, block.z);
-    if (int64_t{tiling.token_groups} * row_groups > INT32_MAX) {
-      throw std::length_error("the tensors are too large for one launch");
-    }
-    return {tiling, block, row_groups, size_t{block.x} * block.z * bytes_per_slot, is_one_pass};
+    tiling_.stripe_blocks = Divider(tiling_.first_block[kMaxParts]);
   }
 
-  // The most rows, as those share their angles, that leave few lanes idle.
-  static dim3 Block(int x, int rows) {
-    dim3 best;
-    float best_use = 0;
-    for (int y = std::clamp(kMaxBlockRows / x, 1, rows); y > 0 && best_use < kFullEnough; --y) {
-      for (const int threads : {kBlockThreads, kMaxBlockRows}) {
-        const int z = std::clamp(threads / (x * y), 1, kMaxBlockTokens);
-        const float use = Fullness(x * y * z) * rows / (CeilDiv(rows, y) * y);
-        if (use <= best_use) continue;
-        best = dim3(x, y, z);
-        best_use = use;
-      }
-    }
-    return best;
+  LaunchShape Shape() const {
+    const int64_t stripes = tiling_.stops / tiling_.stripe_stops;
+    const int64_t blocks = stripes * tiling_.stripe_blocks.divisor();
+    if (blocks > INT32_MAX) throw std::length_error("the tensors are too large for one launch");
+    return {dim3(blocks), dim3(threads_), SharedBytes()};
   }
 
-  // The rows of the largest part, or of all where the others would leave their blocks idle.
-  static dim3 SpanningBlock(int x, const int (&rows)[kMaxParts], int spanned_rows,
-                            int max_threads) {
-    const int most = std::min(max_threads / x, kMaxBlockRows);
-    const int y = CeilDiv(spanned_rows, CeilDiv(spanned_rows, most));
-    int all = 0, padded = 0;
-    for (const int each : rows) {
-      all += each;
-      padded += CeilDiv(each, y) * y;
-    }
-    const bool shares = all <= most && Fullness(x * y) * all / padded < kFullEnough;
-    const int held = shares ? all : y;
-    return dim3(x, held, std::clamp(kBlockThreads / (x * held), 1, kMaxBlockTokens));
-  }
+  const LaneNeeds needs_;
+  const bool batches_take_turns_;
+  const uint32_t max_shared_bytes_ = MaxSharedBytes();
+  NormTiling tiling_{};
+  uint32_t threads_ = 0;
 };
 
 }  // namespace fused_rope::cuda

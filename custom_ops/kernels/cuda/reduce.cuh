@@ -6,7 +6,7 @@
 
 namespace fused_rope::cuda {
 
-constexpr int kMaxBlockRows = 160;  // A row is blockDim.x threads.
+constexpr int kMaxTeams = 176;  // In a block, unless they fit within its warps.
 
 // How the teams of a block lie in its warps, from the cheapest to reduce to the dearest.
 enum class Fit : uint8_t { kWithinWarp, kWholeWarps, kAnywhere };
@@ -18,13 +18,21 @@ FUSED_ROPE_INLINE Fit FitOf(uint32_t team_threads) {
   return team_threads % kWarpThreads == 0 ? Fit::kWholeWarps : Fit::kAnywhere;
 }
 
-// The consecutive rows of a block that reduce together.
-struct Team {
-  uint32_t first_row;
-  uint32_t rows;
-  Fit fit;  // The same in the whole block.
+// Teams that fit the warps reduce so much faster that a fifth of their threads may idle.
+inline uint32_t TeamSizeFor(uint32_t threads) {
+  uint32_t padded = threads;
+  while (FitOf(padded) == Fit::kAnywhere) ++padded;
+  return 5 * threads >= 4 * padded ? padded : threads;
+}
 
-  __device__ static uint32_t OwnRow() { return threadIdx.z * blockDim.y + threadIdx.y; }
+// So a team that does not fit has at most 102 threads, which lie in at most so many warps.
+constexpr uint32_t kMaxPieces = 5;
+
+// Consecutive threads that reduce together, as one of them sees it. A block's are all of one size.
+struct Team {
+  uint32_t size;
+  uint32_t number;  // In the block.
+  uint32_t rank;    // Of the thread in the team.
 
   // Leaves the team's results in each of its threads, the same from run to run. Every thread of
   // the block must call it. There is no barrier after the last read, so a call that is repeated
@@ -39,17 +47,19 @@ struct Team {
         for (float& x : values) x = combine(x, __shfl_xor_sync(kWholeWarp, x, step));
       }
     };
-    if (fit == Fit::kWithinWarp) return butterfly(blockDim.x);
+    const Fit fit = FitOf(size);
+    if (fit == Fit::kWithinWarp) return butterfly(size);
 
     // Warps cut a team into pieces. The first thread of each gathers it and shares the result.
-    // From one piece to the next, the team's first row or the warp goes up. So their sum is unique.
-    __shared__ __align__(16) float all_pieces[2][kMaxBlockRows + kWarpThreads][kCount];
-    float (*const pieces)[kCount] = all_pieces[turn % 2] + first_row;
-    const uint32_t thread = OwnRow() * blockDim.x + threadIdx.x, lane = thread % kWarpThreads;
-    const uint32_t first = first_row * blockDim.x, last = first + rows * blockDim.x - 1;
-    const uint32_t first_warp = first / kWarpThreads, last_warp = last / kWarpThreads;
+    // From one piece to the next, the team's number or the warp goes up. So their sum is unique.
+    __shared__ __align__(16) float all_pieces[2][kMaxTeams + kWarpThreads][kCount];
+    uint32_t first = number * size;
+    asm volatile("" : "+r"(first));  // Else a caller's loop keeps all that follows in registers.
+    const uint32_t thread = first + rank, lane = thread % kWarpThreads;
+    float (*const pieces)[kCount] = all_pieces[turn % 2] + number;
+    float (*const own)[kCount] = pieces + first / kWarpThreads;
     const auto share = [&] {
-      if (thread == first || lane == 0) {
+      if (rank == 0 || lane == 0) {
         for (int i = 0; i < kCount; ++i) pieces[thread / kWarpThreads][i] = values[i];
       }
       __syncthreads();
@@ -58,13 +68,13 @@ struct Team {
     if (fit == Fit::kWholeWarps) {
       butterfly(kWarpThreads);
       share();
-      const uint32_t lanes = 1 << (32 - __clz(last_warp - first_warp));
-      const uint32_t warp = first_warp + (lane & (lanes - 1));
-      for (int i = 0; i < kCount; ++i) values[i] = warp <= last_warp ? pieces[warp][i] : identity;
+      const uint32_t warps = size / kWarpThreads, lanes = 1 << (32 - __clz(warps - 1));
+      const uint32_t warp = lane & (lanes - 1);
+      for (int i = 0; i < kCount; ++i) values[i] = warp < warps ? own[warp][i] : identity;
       return butterfly(lanes);
     }
 
-    const uint32_t followers = min(last - thread, kWarpThreads - 1 - lane);
+    const uint32_t followers = min(size - 1 - rank, kWarpThreads - 1 - lane);
 #pragma unroll
     for (uint32_t step = 1; step < kWarpThreads; step *= 2) {
       for (float& x : values) {
@@ -73,11 +83,13 @@ struct Team {
       }
     }
     share();
-    for (int i = 0; i < kCount; ++i) values[i] = pieces[first_warp][i];
-#pragma unroll 1
-    for (uint32_t warp = first_warp + 1; warp <= last_warp; ++warp) {
+    const uint32_t more = (first % kWarpThreads + size - 1) / kWarpThreads;
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) values[i] = combine(values[i], pieces[warp][i]);
+    for (int i = 0; i < kCount; ++i) values[i] = own[0][i];
+#pragma unroll
+    for (uint32_t piece = 1; piece < kMaxPieces; ++piece) {
+      if (piece > more) break;
+      for (int i = 0; i < kCount; ++i) values[i] = combine(values[i], own[piece][i]);
     }
   }
 
@@ -86,12 +98,5 @@ struct Team {
     Reduce(values, 0, [](float a, float b) { return a + b; }, turn);
   }
 };
-
-constexpr float kFullEnough = 0.9;
-
-// The share of a block's lanes that hold a thread.
-inline float Fullness(int threads) {
-  return static_cast<float>(threads) / (CeilDiv(threads, kWarpThreads) * kWarpThreads);
-}
 
 }  // namespace fused_rope::cuda

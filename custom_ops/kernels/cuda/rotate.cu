@@ -5,9 +5,11 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "custom_ops/kernels/cuda/launch.cuh"
 #include "custom_ops/kernels/cuda/rotate.cuh"
+#include "custom_ops/kernels/cuda/rotate_staged.h"
 
 namespace fused_rope::cuda {
 namespace {
@@ -106,19 +108,19 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   if (kMayPrefetch<Data> && tiling.tokens_ahead > 0) {
     Token later;
     if (tiling.Locate(token_index + tiling.tokens_ahead, params, later)) {
-      ForEachHead<kHeads, kWidth>(row_of(later), sources, operand.in_strides, heads_left,
-                                  [](int, const T* first, const T* second) {
-                                    Prefetch(first);
-                                    Prefetch(second);
-                                  });
-      if (rotates && threadIdx.y == 0) Coefficients::Prefetch(params.angles, later, slot, pairs);
+      const T* head = row_of(later) + tiling.slots.Prefetched<Layout>(slot);
+#pragma unroll
+      for (int h = 0; h < kHeads; ++h, head += operand.in_strides.head) {
+        if (h < heads_left) Prefetch(head);
+      }
+      if (rotates && threadIdx.y == 0) Coefficients::Prefetch(params.angles, later, slot);
     }
   }
 
   // After the data's loads, which have further to go.
   Coefficients coefficients;
   if (rotates) coefficients.Fetch(params.angles, token, slot, pairs);
-  coefficients.Finish(params.angles, token, slot, pairs, rotates);
+  coefficients.Finish(params.angles, rotates);
   if (rotates && reorders) {
     RotateRow<Layout, true>(data, heads_left, coefficients, params.transposed);
   } else if (rotates) {
@@ -141,10 +143,7 @@ struct Plan {
 };
 
 int CountStretches(const RotateParams& params, int element_bytes) {
-  const Angles& angles = params.angles;
-  const Table& table = angles.source == AngleSource::kCosSin ? angles.cos : angles.radians;
-  const bool batches_share_tables = angles.ReadsTables() && table.batch_stride == 0;
-  if (!batches_share_tables || params.batch == 1 || params.SeqIsOutermost()) return 1;
+  if (!BatchesShareTables(params)) return 1;
   const int64_t tokens = CeilDiv(kStretchBytes, params.TokenBytes(element_bytes));
   return std::min<int64_t>(CeilDiv(params.seq, tokens), kMaxGridZ);
 }
@@ -178,7 +177,7 @@ Plan MakePlan(const RotateParams& params, int width, int row_heads, int element_
   tiling.rows_per_z = heads_are_outermost ? y : 0;
   tiling.tokens_per_z = heads_are_outermost ? 0 : stretch;
   const bool prefetches = tiling.slots.rotated >= kLeastPrefetchedSlots;
-  tiling.tokens_ahead = prefetches ? TokensAhead(x * y, inner_groups * slot_groups) : 0;
+  tiling.tokens_ahead = prefetches ? kThreadsAhead / (x * y * inner_groups * slot_groups) : 0;
   const int64_t blocks = CeilDiv<int64_t>(tiling.tokens.count, z) * inner_groups * slot_groups;
   if (blocks > INT32_MAX) throw std::length_error("the tensors are too large for one launch");
   return {tiling, dim3(blocks, 1, grid_z), dim3(x, y, z)};
@@ -192,10 +191,19 @@ RotateParams WithBatchesAsHeads(RotateParams params) {
   if (!is_lone || params.angles.VaryByBatch() || params.batch > kMaxHeadExtent) return params;
   for (Operand& x : params.operands) {
     x.heads *= params.batch;
-    for (Strides* strides : {&x.in_strides, &x.out_strides}) strides->head = strides->batch;
+    for (Strides* strides : {&x.in_strides, &x.out_strides}) {
+      strides->head = std::exchange(strides->batch, params.seq * strides->seq);
+    }
   }
   params.batch = 1;
   return params;
+}
+
+// Vectors of two elements keep up only where rows are full and a block has several of them.
+bool IsFasterStaged(const RotateParams& params, int width) {
+  constexpr int kManyHeads = 12, kNarrowHead = 128;
+  return width == 1 ||
+         (width == 2 && (params.Heads() < kManyHeads || params.head_dim > kNarrowHead));
 }
 
 template <typename T>
@@ -203,6 +211,7 @@ void Launch(const RotateParams& params, cudaStream_t stream) {
   WithOperandSlots<T, 4>(params, [&](auto layout, auto coefficients) {
     using Layout = decltype(layout);
     using Coefficients = typename decltype(coefficients)::Type;
+    if (IsFasterStaged(params, Layout::kWidth) && TryRotateStaged(params, stream)) return;
     const auto [tiling, grid, block] =
         MakePlan(params, Layout::kWidth, kHeadsPerRow<Slot<T, Layout::kWidth>>, sizeof(T));
     const size_t shared_bytes = block.x * block.z * Coefficients::kSharedBytesPerSlot;

@@ -22,11 +22,6 @@ struct Slot {
     const int64_t step = kWidth == 1 ? element_stride : 1;
     return {Load<kWidth>(from + at.x * step), Load<kWidth>(from + at.y * step)};
   }
-  __device__ static void Prefetch(const T* from, uint2 at, int64_t element_stride) {
-    const int64_t step = kWidth == 1 ? element_stride : 1;
-    cuda::Prefetch(from + at.x * step);
-    cuda::Prefetch(from + at.y * step);
-  }
   __device__ void Write(T* to, uint2 at, int64_t element_stride) const {
     const int64_t step = kWidth == 1 ? element_stride : 1;
     Store(to + at.x * step, first);
@@ -66,17 +61,22 @@ struct SlotLayout {
   static constexpr Pairing kPairing = kSlotPairing;
   static constexpr bool kPairsShareVector = kPairing == Pairing::kAdjacent && kWidth > 1;
 
-  // Where the slot's vectors start, in a window of `pairs` pairs.
+  // Where the slot's vectors start, in a window of `pairs` pairs. Vectors that hold whole pairs may
+  // be odd in number, and the last slot then has the same one twice.
   __device__ static uint2 Columns(uint32_t slot, uint32_t pairs) {
     if (kPairing == Pairing::kAdjacent && kWidth == 1) return {2 * slot, 2 * slot + 1};
-    return {slot * kWidth, slot * kWidth + pairs};
+    const uint32_t first = slot * kWidth;
+    if (!kPairsShareVector) return {first, first + pairs};
+    const uint32_t second = first + CeilDiv<uint32_t>(pairs, kWidth) * kWidth;
+    return {first, second < 2 * pairs ? second : first};
   }
 
   // Which of the window's pairs is the slot's i-th.
   __device__ static uint32_t Pair(uint32_t slot, uint32_t i, uint32_t pairs) {
     if constexpr (kPairsShareVector) {
       constexpr int kPerVector = kWidth / 2;
-      return slot * kPerVector + (i < kPerVector ? i : i - kPerVector + pairs / 2);
+      const uint2 columns = Columns(slot, pairs);
+      return (i < kPerVector ? columns.x : columns.y) / 2 + i % kPerVector;
     } else {
       return slot * kWidth + i;
     }

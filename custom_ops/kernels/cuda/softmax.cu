@@ -13,6 +13,8 @@ __global__ void __launch_bounds__(kMaxRowThreads)  // Which leaves each 64 regis
   if (params.saved_seed && number == 0 && threadIdx.x == 0) *params.saved_seed = params.seed;
   const Row row = Row::At(params, index, number < tiling.rows.count);
 
+  if (kOneSpan) tiling.Prefetch<T>(params);
+
   Exponentials<T, Tile> exponentials;
   Sums<1> sums;
   uint32_t kept;
@@ -20,8 +22,7 @@ __global__ void __launch_bounds__(kMaxRowThreads)  // Which leaves each 64 regis
       [&](uint32_t span) {
         const Tile tile(span, row.start);
         const auto scores = ReadVisible<T>(params, params.scores, row, tile);
-        kept = tile.Kept(params.dropout, params.seed,
-                         row.place);  // While the scores are on their way.
+        kept = tile.Kept(params.dropout, params.seed, row.place);  // While the scores arrive.
         exponentials.Compute(params, row, tile, scores);
       },
       [&] {
@@ -46,8 +47,7 @@ void Softmax(const SoftmaxParams& params, cudaStream_t stream) {
   WithSoftmaxKernel(params, [&](auto tag, auto tile) {
     using T = typename decltype(tag)::Type;
     using Tile = typename decltype(tile)::Type;
-    const auto [tiling, shape] =
-        SoftmaxLaunch::Of<Tile>(params.extents, params.keys, kMaxRowThreads);
+    const auto [tiling, shape] = SoftmaxLaunch::Of<Tile>(params, kMaxRowThreads);
     const auto kernel =
         tiling.spans == 1 ? SoftmaxKernel<T, Tile, true> : SoftmaxKernel<T, Tile, false>;
     LaunchKernel(kernel, shape, stream, params, tiling);

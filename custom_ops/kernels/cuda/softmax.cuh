@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cfloat>
 
+#include "custom_ops/kernels/cuda/bulk.cuh"
 #include "custom_ops/kernels/cuda/divider.cuh"
 #include "custom_ops/kernels/cuda/softmax_tile.cuh"
 
@@ -68,7 +69,7 @@ struct Sums {
 
   // Every thread of the block must call this, once.
   __device__ void AddOverRow() {
-    const Team team{threadIdx.y, 1, FitOf(blockDim.x)};
+    const Team team{blockDim.x, threadIdx.y, threadIdx.x};
     float highest[] = {max};
     team.Reduce(highest, -FLT_MAX, [](float a, float b) { return fmaxf(a, b); });
     Rebase(highest[0]);
@@ -155,8 +156,30 @@ class Exponentials {
 struct RowTiling {
   RowOrder rows;
   uint32_t spans;
+  uint32_t rows_ahead;  // Of the prefetch, if there is one.
 
   __device__ uint32_t OwnNumber() const { return blockIdx.x * blockDim.y + threadIdx.y; }
+
+  // A thread computes for so long between its loads and its stores that too few would be in flight.
+  template <typename T>
+  __device__ void Prefetch(const SoftmaxParams& params) const {
+    const uint32_t first = blockIdx.x * blockDim.y + rows_ahead;
+    if (threadIdx.x + threadIdx.y > 0 || rows_ahead == 0 || first + blockDim.y > rows.count) return;
+    for (const void* data : {params.scores, params.gradient}) {
+      const uint32_t bytes = blockDim.y * params.keys * sizeof(T);
+      if (data) PrefetchRun(static_cast<const T*>(data) + int64_t{first} * params.keys, bytes);
+    }
+    const Mask& mask = params.mask;
+    if (mask.kind == MaskKind::kNone) return;
+    const RowIndex index = rows.Locate(first);
+    const uint32_t size = mask.kind == MaskKind::kBoolean ? 1
+                          : mask.kind == MaskKind::kWide  ? 4
+                                                          : sizeof(T);
+    const uint32_t count =
+        mask.extents.query > 1 ? min(blockDim.y, mask.extents.query - index.query) : 1;
+    PrefetchRun(static_cast<const char*>(mask.data) + mask.OffsetOf(index) * size,
+                count * mask.keys * size);
+  }
 
   // Calls `read` on every span, then `finish`, then `write` on every span. It goes back the way it
   // came, so the last span is still in registers and those before it are the likeliest to be in L2.
@@ -183,19 +206,32 @@ struct SoftmaxLaunch {
   static SoftmaxLaunch Of(RowIndex extents, uint32_t keys, uint32_t max_threads) {
     const uint32_t tiles = Tile::CountFor(keys);
     const dim3 block = BlockFor(CeilDiv(tiles, CeilDiv(tiles, max_threads)), max_threads);
-    return {{RowOrder::Of(extents), CeilDiv(tiles, block.x)},
+    return {{RowOrder::Of(extents), CeilDiv(tiles, block.x), 0},
             {dim3(CeilDiv(extents.Product(), block.y)), block, 0}};
+  }
+
+  // For the scores' own rows. A causal row is only partly read, and a long one is read twice.
+  template <typename Tile>
+  static SoftmaxLaunch Of(const SoftmaxParams& params, uint32_t max_threads) {
+    SoftmaxLaunch launch = Of<Tile>(params.extents, params.keys, max_threads);
+    if (params.causal || launch.tiling.spans > 1) return launch;
+    const bool has_large_mask =
+        params.mask.kind != MaskKind::kNone && params.mask.extents.query > 1;
+    const uint32_t inputs = 1 + (params.gradient != nullptr) + has_large_mask;
+    launch.tiling.rows_ahead = kThreadsAhead / inputs / launch.shape.block.x;
+    return launch;
   }
 
  private:
   static dim3 BlockFor(uint32_t x, uint32_t max_threads) {
-    // Rows that fit the warps reduce so much faster that a fifth of their threads may idle.
-    uint32_t padded = x;
-    while (FitOf(padded) == Fit::kAnywhere) ++padded;
-    if (5 * x >= 4 * padded) return dim3(padded, std::max(128 / padded, 1u));
+    x = TeamSizeFor(x);
+    if (FitOf(x) != Fit::kAnywhere) return dim3(x, std::max(128 / x, 1u));
     // Else the fewest rows that are worth a launch and nearly fill their last warp.
     uint32_t y = std::max(64 / x, 1u);
-    while (Fullness(x * y) < kFullEnough && x * (y + 1) <= max_threads) ++y;
+    const auto is_full = [&] {
+      return 10 * x * y >= 9 * CeilDiv<uint32_t>(x * y, kWarpThreads) * kWarpThreads;
+    };
+    while (!is_full() && x * (y + 1) <= max_threads) ++y;
     return dim3(x, y);
   }
 };

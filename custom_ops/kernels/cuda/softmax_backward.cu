@@ -63,6 +63,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   AwaitEarlierKernels();
   const Row row = Row::At(params, index, number < tiling.rows.count);
 
+  if (kOneSpan) tiling.Prefetch<T>(params);
+
   Terms<T, Tile> terms;
   Sums<2> sums;
   RowSummary summary;
@@ -162,7 +164,7 @@ void SoftmaxBackward(const SoftmaxParams& params, const Scratch& scratch, cudaSt
   WithSoftmaxKernel(params, [&](auto tag, auto tile) {
     using T = typename decltype(tag)::Type;
     using Tile = typename decltype(tile)::Type;
-    const auto [tiling, shape] = SoftmaxLaunch::Of<Tile>(params.extents, params.keys, kMaxThreads);
+    const auto [tiling, shape] = SoftmaxLaunch::Of<Tile>(params, kMaxThreads);
     RowSummary* summaries = nullptr;
     if (params.mask_gradient) {
       constexpr int64_t kFloats = sizeof(RowSummary) / sizeof(float);

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 #pragma unroll
     for (int i = 0; i < kCount; ++i) sums[i] += shared[i][thread + y * blockDim.x];
   }
-  coefficients.Finish(params.angles, token, slot, slots.pairs, true);
+  coefficients.Finish(params.angles, true);
   const bool reorders = kMayReorder<Layout, Coefficients> && params.from_adjacent;
   reorders ? RotateValues<Layout, true, true>(row, coefficients)
            : RotateValues<Layout, true, false>(row, coefficients);

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   AwaitEarlierKernels();
   Coefficients coefficients;
   if (rotates) coefficients.Fetch(rotation.angles, row, slot, pairs);
-  coefficients.Finish(rotation.angles, row, slot, pairs, rotates);
+  coefficients.Finish(rotation.angles, rotates);
 
   Sums sums[Layout::kWidth] = {};
   const uint32_t lanes = gridDim.z * blockDim.y;

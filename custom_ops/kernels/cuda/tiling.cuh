@@ -30,10 +30,13 @@ struct TokenOrder {
   }
 };
 
-// Threads may ask L2 for what those this many tokens later will read: most of a wave of an H100.
-// Half as far hides too little, and from twice as far the data no longer stays.
-inline uint32_t TokensAhead(uint32_t threads_per_block, uint32_t blocks_per_token) {
-  return (1 << 16) / threads_per_block / blocks_per_token;
+// If so, batches should take turns with short stretches of the sequence, to find the tables in L2.
+template <typename Params>
+bool BatchesShareTables(const Params& params) {
+  const Angles& angles = params.angles;
+  const Table& table = angles.source == AngleSource::kCosSin ? angles.cos : angles.radians;
+  return angles.ReadsTables() && table.batch_stride == 0 && params.batch > 1 &&
+         !params.SeqIsOutermost();
 }
 
 // A head's slots: first those of the rotary window, then those of what lies outside it.
@@ -45,7 +48,7 @@ struct SlotMap {
   uint32_t count;
 
   static SlotMap Of(uint32_t start, uint32_t rotary_dim, uint32_t outside, uint32_t width) {
-    const uint32_t rotated = rotary_dim / (2 * width);
+    const uint32_t rotated = CeilDiv(rotary_dim, 2 * width);
     return {start, rotary_dim / 2, outside, rotated, rotated + CeilDiv(outside, 2 * width)};
   }
 
@@ -62,6 +65,12 @@ struct SlotMap {
     const uint32_t second = first + apart < outside ? first + apart : first;
     return {first < start ? first : first + 2 * pairs,
             second < start ? second : second + 2 * pairs};
+  }
+
+  // Which element the slot prefetches. In order, as half a head may end within a sector of L2.
+  template <typename Layout>
+  __device__ uint32_t Prefetched(uint32_t slot) const {
+    return min(slot * 2 * Layout::kWidth, 2 * pairs + outside - 1) + (outside ? 0 : start);
   }
 
   // Likewise for a slot of half pairing, in a head that has those same pairs side by side.
@@ -83,25 +92,31 @@ void WithCoefficients(const Angles& angles, Body&& body) {
   }
 }
 
-// Calls `body` with a SlotLayout and the TypeTag of its coefficients. It tries vectors from 16
-// bytes down to kLeastBytes, then single elements; `data_fits` is asked about each width as an
-// integral_constant.
-template <typename T, int kLeastBytes, int kWidth = kMaxAccessBytes / sizeof(T), typename Params,
-          typename Fits, typename Body>
-void WithWidestSlots(const Params& params, Fits&& data_fits, Body&& body) {
-  if constexpr (kWidth > 1) {
-    constexpr int kNarrower = kWidth * sizeof(T) > kLeastBytes ? kWidth / 2 : 1;
-    if ((params.head_dim | params.rotary_start | params.rotary_dim / 2) % kWidth != 0 ||
-        !TablesAreAligned<T, kWidth>(params.angles) ||
-        !data_fits(std::integral_constant<int, kWidth>{})) {
-      return WithWidestSlots<T, kLeastBytes, kNarrower>(params, data_fits, body);
-    }
-  }
+// Calls `body` with a SlotLayout and the TypeTag of its coefficients.
+template <typename T, int kWidth, typename Params, typename Body>
+void WithSlotsOf(const Params& params, Body&& body) {
   if (params.pairing == Pairing::kHalf) {
     WithCoefficients<T, SlotLayout<kWidth, Pairing::kHalf>>(params.angles, body);
   } else {
     WithCoefficients<T, SlotLayout<kWidth, Pairing::kAdjacent>>(params.angles, body);
   }
+}
+
+// Likewise with the widest vectors that fit, from 16 bytes down to kLeastBytes, or else with single
+// elements. `data_fits` is asked about each width as an integral_constant.
+template <typename T, int kLeastBytes, int kWidth = kMaxAccessBytes / sizeof(T), typename Params,
+          typename Fits, typename Body>
+void WithWidestSlots(const Params& params, Fits&& data_fits, Body&& body) {
+  if constexpr (kWidth > 1) {
+    constexpr int kNarrower = kWidth * sizeof(T) > kLeastBytes ? kWidth / 2 : 1;
+    const int unbroken = params.rotary_dim / (params.pairing == Pairing::kHalf ? 2 : 1);
+    if ((params.head_dim | params.rotary_start | unbroken) % kWidth != 0 ||
+        !TablesAreAligned<T, kWidth>(params.angles) ||
+        !data_fits(std::integral_constant<int, kWidth>{})) {
+      return WithWidestSlots<T, kLeastBytes, kNarrower>(params, data_fits, body);
+    }
+  }
+  WithSlotsOf<T, kWidth>(params, body);
 }
 
 }  // namespace fused_rope::cuda

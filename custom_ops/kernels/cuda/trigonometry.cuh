@@ -1,0 +1,110 @@
+// The cosine and sine of one pair of one token, from the sources that are not tables of them.
+#pragma once
+
+#include <cmath>
+
+#include "custom_ops/kernels/angles.h"
+#include "custom_ops/kernels/cuda/slot.cuh"
+
+namespace fused_rope::cuda {
+
+// Four numbers and not two, because callers pass tables whose entries differ within a pair.
+template <typename Real>
+struct alignas(16) PairCoefficients {
+  Real cos_a, sin_a, cos_b, sin_b;
+
+  template <bool kTransposed>
+  __device__ void Rotate(Real a, Real b, Real& out_a, Real& out_b) const {
+    out_a = fma(a, cos_a, b * (kTransposed ? sin_b : -sin_a));
+    out_b = fma(b, cos_b, a * (kTransposed ? -sin_a : sin_b));
+  }
+};
+
+// Three calls of Positions::RealAt would wait for memory three times, and this waits once.
+__device__ inline double3 FirstThreeAxes(const Positions& positions, Token token) {
+  const double offset = positions.offset;
+  if (positions.ids == nullptr) return {offset + token.seq, offset + token.seq, offset + token.seq};
+  const auto read = [&](const auto* x) {
+    x += positions.IndexOf(token);
+    const auto* y = x + positions.axis_stride;
+    const auto* z = positions.axes > 2 ? y + positions.axis_stride : y;
+    return double3{offset + *x, offset + *y, offset + *z};
+  };
+  if (positions.ids_are_floating) {
+    return positions.ids_are_64_bit ? read(static_cast<const double*>(positions.ids))
+                                    : read(static_cast<const float*>(positions.ids));
+  }
+  return positions.ids_are_64_bit ? read(static_cast<const int64_t*>(positions.ids))
+                                  : read(static_cast<const int32_t*>(positions.ids));
+}
+
+template <typename T>
+__device__ PairCoefficients<RealFor<T>> Turning(double radians, const Angles& angles) {
+  using Real = RealFor<T>;
+  const double turns = radians * kTurnsPerRadian;
+  const Real fraction = turns - rint(turns);
+  Real cos, sin;
+  if constexpr (sizeof(T) == 2) {  // Off by 5e-7 at most: a thousandth of the data's rounding.
+    __sincosf(fraction * static_cast<float>(2 * M_PI), &sin, &cos);
+  } else if constexpr (sizeof(T) == 4) {
+    sincospif(2 * fraction, &sin, &cos);
+  } else {
+    sincospi(2 * fraction, &sin, &cos);
+  }
+  const Real amplitude = angles.amplitude;
+  cos *= amplitude;
+  sin *= angles.negates_sin ? -amplitude : amplitude;
+  return {cos, sin, cos, sin};
+}
+
+// Calls `use` with a function from a pair's number to its coefficients, for data of type T.
+// Choosing the source outside the caller's loop keeps only one source's state in registers.
+template <typename T, Pairing kPairing, typename Use>
+__device__ void WithComputedAngles(const Angles& angles, Token token, uint32_t pairs,
+                                   const Use& use) {
+  using Real = RealFor<T>;
+  using Pair = PairCoefficients<Real>;
+  const Positions& positions = angles.positions;
+  if (positions.axes > 1) {
+    const double3 at = FirstThreeAxes(positions, token);
+    use([&](uint32_t pair) {
+      const double* column = angles.frequencies + pair;
+      double radians = at.x * column[0] + at.y * column[pairs] +
+                       (positions.axes > 2 ? at.z * column[2 * pairs] : 0);
+#pragma unroll 1
+      for (int axis = 3; axis < positions.axes; ++axis) {
+        radians += positions.RealAt(token, axis) * column[int64_t{axis} * pairs];
+      }
+      return Turning<T>(radians, angles);
+    });
+    return;
+  }
+  if (angles.source == AngleSource::kBase) {
+    const double position = positions.RealAt(token);
+    uint32_t known = ~0u;  // A float64 exp2 costs more than all the rest, so pairs share one.
+    double radians;
+    use([&](uint32_t pair) {
+      const uint32_t within = pair % kFirstFrequencies, first = pair - within;
+      if (first != known) radians = position * exp2(first * angles.log2_ratio);
+      known = first;
+      return Turning<T>(radians * angles.first_frequencies[within], angles);
+    });
+  } else if (angles.source == AngleSource::kFrequencies) {
+    const double position = positions.RealAt(token);
+    use([&](uint32_t pair) { return Turning<T>(position * angles.frequencies[pair], angles); });
+  } else if (const int64_t position = positions.At(token); !angles.HasRow(position)) {
+    use([](uint32_t) { return Pair{NAN, NAN, NAN, NAN}; });
+  } else {
+    const Table& table = angles.radians;
+    const Real* row = static_cast<const Real*>(table.data) + table.RowOffset(token, position);
+    use([&](uint32_t pair) {
+      const uint2 columns = SlotLayout<1, kPairing>::Columns(pair, pairs);
+      const auto radians = Slot<Real, 1>::Read(row, columns, table.column_stride);
+      const Pair a = Turning<T>(radians[0], angles);
+      const Pair b = radians[1] == radians[0] ? a : Turning<T>(radians[1], angles);
+      return Pair{a.cos_a, a.sin_a, b.cos_b, b.sin_b};
+    });
+  }
+}
+
+}  // namespace fused_rope::cuda
