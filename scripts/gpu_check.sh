@@ -10,7 +10,8 @@ cd "$(dirname "$0")/.."
 if [[ -z ${PYTHON:-} && -f .venv/ready ]]; then source .venv/bin/activate; fi
 python=${PYTHON:-python3}
 export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
-read -ra pytest <<< "-m pytest -q -p no:cacheprovider ${PYTEST_ARGS:-}"
+# The peers have no GPU tests, and collecting theirs can need a network.
+read -ra pytest <<< "-m pytest -q -p no:cacheprovider --ignore tests/peers ${PYTEST_ARGS:-}"
 
 # Paddle's pool would hide an overrun inside a larger allocation. A host's backtrace takes the GIL.
 sanitize() {

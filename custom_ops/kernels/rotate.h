@@ -40,7 +40,9 @@ struct RotateParams {
   int64_t TokenBytes(int64_t element_bytes) const { return Heads() * head_dim * element_bytes; }
 
   // Kernels walk the tokens in the order in which the first operand stores them.
-  bool SeqIsOutermost() const { return operands[0].in_strides.seq > operands[0].in_strides.batch; }
+  bool SeqIsOutermost() const {
+    return batch > 1 && (seq == 1 || operands[0].in_strides.seq > operands[0].in_strides.batch);
+  }
   bool HeadsAreOutermost() const {
     return seq > 1 && operands[0].in_strides.head > operands[0].in_strides.seq;
   }

@@ -65,6 +65,22 @@ def test_tiles_in_shared_memory(rng, layout, in_place, tokens, heads, dim, width
         assert_close(out, in_layout(rotation.forward(x), layout))
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("k_comes_first", [False, True])
+@pytest.mark.parametrize(("dim", "gap"), [(64, 0), (64, 1), (64, 4), (34, 0), (34, 6), (100, 2)])
+def test_a_lone_q_and_k_at_any_distance(rng, in_place, k_comes_first, dim, gap):
+    x, ids = sample(rng, (2, 3, 301, 1, dim), "bfloat16"), rng.integers(0, 9999, (3, 301))
+    size, starts = x[0].size, [0, x[0].size + gap][:: -1 if k_comes_first else 1]
+    memory = sample(rng, 2 * size + gap, "bfloat16")
+    for start, each in zip(starts, x, strict=True):
+        memory[start : start + size] = each.ravel()
+    whole, layer = tensor(memory, "bfloat16"), RotaryEmbedding(dim)
+    operands = [whole[start : start + size].reshape(x[0].shape) for start in starts]
+    outputs = (layer.rotate_ if in_place else layer)(*operands, tensor(ids, "int64"))
+    for out, each in zip(outputs, x, strict=True):
+        assert_close(out, Rotation.by_base(ids, dim, "half").forward(each))
+
+
 @pytest.mark.parametrize("first", [0, 1, 2])
 def test_a_tile_in_place_leaves_the_heads_between_its_runs(rng, first):
     x = sample(rng, (2, 500, 9, 38), "bfloat16")

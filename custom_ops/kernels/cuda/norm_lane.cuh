@@ -30,8 +30,7 @@ class Lane {
   using Data = Slot<T, kWidth>;
   using Values = float[kHeads][kCount];
 
-  static NormPlan Plan(const NormRotateParams& params, uint32_t own_bytes = 0,
-                       bool mixes_parts = false) {
+  static NormPlan Plan(const NormRotateParams& params, uint32_t own_bytes, bool mixes_parts) {
     return {params,
             {kWidth, kHeads, kMaxThreads, Coefficients::kSharedBytesPerSlot, own_bytes, kOnePass,
              mixes_parts}};

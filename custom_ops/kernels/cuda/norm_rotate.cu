@@ -113,10 +113,19 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
   });
 }
 
+// Such a call waits on latency alone, which is least if all parts split the trigonometry. Larger
+// ones lose more where a warp reads the parameters of several parts.
+bool IsSmall(const NormRotateParams& params) {
+  constexpr int64_t kElements = 2 << 20;
+  int64_t of_token = 0;
+  for (const Part& part : params.parts) of_token += int64_t{part.heads} * part.width;
+  return params.batch * params.seq <= kElements / of_token;
+}
+
 // Returns false if the work needs more passes than this instance has.
 template <typename Lane>
 bool TryLaunch(const NormRotateParams& params, cudaStream_t stream) {
-  NormPlan plan = Lane::Plan(params);
+  NormPlan plan = Lane::Plan(params, 0, IsSmall(params));
   if (!plan.Fits()) return false;
   const LaunchShape shape = plan.StripeForEachStop();
   LaunchKernel(NormRotateKernel<Lane>, shape, stream, params, plan.tiling());

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <stdexcept>
-#include <utility>
 
 #include "custom_ops/kernels/cuda/launch.cuh"
 #include "custom_ops/kernels/cuda/rotate.cuh"
@@ -191,11 +190,30 @@ RotateParams WithBatchesAsHeads(RotateParams params) {
   if (!is_lone || params.angles.VaryByBatch() || params.batch > kMaxHeadExtent) return params;
   for (Operand& x : params.operands) {
     x.heads *= params.batch;
-    for (Strides* strides : {&x.in_strides, &x.out_strides}) {
-      strides->head = std::exchange(strides->batch, params.seq * strides->seq);
-    }
+    for (Strides* strides : {&x.in_strides, &x.out_strides}) strides->head = strides->batch;
   }
   params.batch = 1;
+  return params;
+}
+
+// Failing that, k is a second head of q, if they are laid out alike.
+template <typename T>
+RotateParams WithKAsHeadOfQ(RotateParams params) {
+  Operand &q = params.operands[0], &k = params.operands[1];
+  const auto are_alike = [](const Strides& a, const Strides& b) {
+    return a.batch == b.batch && a.seq == b.seq && a.element == b.element;
+  };
+  if (q.heads != 1 || k.heads != 1 || !are_alike(q.in_strides, k.in_strides) ||
+      !are_alike(q.out_strides, k.out_strides)) {
+    return params;
+  }
+  const auto distance = [](const void* from, const void* to) {
+    return (reinterpret_cast<intptr_t>(to) - reinterpret_cast<intptr_t>(from)) / int{sizeof(T)};
+  };
+  q.in_strides.head = distance(q.in, k.in);
+  q.out_strides.head = distance(q.out, k.out);
+  q.heads = 2;
+  k.heads = 0;
   return params;
 }
 
@@ -207,7 +225,8 @@ bool IsFasterStaged(const RotateParams& params, int width) {
 }
 
 template <typename T>
-void Launch(const RotateParams& params, cudaStream_t stream) {
+void Launch(const RotateParams& given, cudaStream_t stream) {
+  const RotateParams params = WithKAsHeadOfQ<T>(WithBatchesAsHeads(given));
   WithOperandSlots<T, 4>(params, [&](auto layout, auto coefficients) {
     using Layout = decltype(layout);
     using Coefficients = typename decltype(coefficients)::Type;
@@ -222,8 +241,7 @@ void Launch(const RotateParams& params, cudaStream_t stream) {
 
 }  // namespace
 
-void Rotate(const RotateParams& given, cudaStream_t stream) {
-  const RotateParams params = WithBatchesAsHeads(given);
+void Rotate(const RotateParams& params, cudaStream_t stream) {
   DispatchDType<__half, __nv_bfloat16>(
       params.dtype, [&](auto tag) { Launch<typename decltype(tag)::Type>(params, stream); });
 }
