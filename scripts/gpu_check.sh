@@ -13,7 +13,7 @@ export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 # The peers have no GPU tests, and collecting theirs can need a network.
 read -ra pytest <<< "-m pytest -q -p no:cacheprovider --ignore tests/peers ${PYTEST_ARGS:-}"
 
-# Paddle's pool would hide an overrun inside a larger allocation. A host's backtrace takes the GIL.
+# Paddle's pool would hide an overrun inside a larger allocation.
 sanitize() {
   FLAGS_use_system_allocator=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
     --report-api-errors no --show-backtrace device --kernel-name kns=fused_rope \
