@@ -50,7 +50,8 @@ def test_each_width_of_vector_and_rows_of_several_heads(rng, dim, width, heads, 
         ((2, 311), (37, 5), 102, 102, 0, "adjacent"),
         ((2, 67), (131, 3), 226, 54, 3, "half"),
         ((701, 1), (5, 2), 6, 6, 0, "half"),
-        ((1, 5), (3, 3), 8190, 8190, 0, "half"),
+        ((1, 5), (3, 3), 4094, 4094, 0, "half"),  # A head that fills a tile.
+        ((1, 5), (3, 3), 8190, 8190, 0, "half"),  # One that outgrows it.
     ],
 )
 def test_tiles_in_shared_memory(rng, layout, in_place, tokens, heads, dim, width, start, pairing):
