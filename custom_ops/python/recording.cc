@@ -164,19 +164,14 @@ Tensor DisguisedIfStrided(const Tensor& gradient) {
   return HoldsData(gradient) && !IsContiguous(gradient) ? Disguise(gradient) : gradient;
 }
 
-py::handle RunCustomOp() {
-  static const py::handle function =
-      py::object(py::module_::import("paddle.base.core").attr("eager").attr("_run_custom_op"))
-          .release();
-  return function;
-}
+// Paddle's functions, which RegisterRecorders looks up. In a local static that could deadlock: an
+// import may give up the GIL, and the next thread would hold it while waiting for the static.
+py::handle run_custom_op, transpose;
 
 // A hook on the output disguises a strided gradient, so that Paddle does not copy it. The caller's
 // hooks would see the disguise, so they get a node of their own: a transposition that changes
 // nothing, which is the one node that passes a gradient on as it lies.
 py::object TakingStridedGradients(const py::object& output) {
-  static const py::handle transpose =
-      py::object(py::module_::import("paddle._C_ops").attr("transpose")).release();
   const Tensor& tensor = TensorOf(output);
   if (tensor.numel() == 0) return output;  // Paddle 2.6 drops its gradient, and then crashes.
   RegisterGradientHookForTensor(tensor, DisguisedIfStrided);
@@ -209,6 +204,9 @@ std::function<Tensor()> ZerosMaker(const Tensor& tensor) {
 }  // namespace
 
 void RegisterRecorders() {
+  const py::object eager = py::module_::import("paddle.base.core").attr("eager");
+  run_custom_op = py::getattr(eager, "_run_custom_op").release();
+  transpose = py::getattr(py::module_::import("paddle._C_ops"), "transpose").release();
   RegisterRecorder(kLinearRecorder, true);
   RegisterRecorder(kRecorder, false);
 }
@@ -237,7 +235,7 @@ py::list Record(std::shared_ptr<const Op> op, const Tensors& inputs, Tensors out
   handover = &own;
   const std::shared_ptr<void> forget(nullptr, [](void*) { handover = nullptr; });
   const py::list all =
-      RunCustomOp()(schema.Has(kLinear) ? kLinearRecorder : kRecorder, variables, constants, 0);
+      run_custom_op(schema.Has(kLinear) ? kLinearRecorder : kRecorder, variables, constants, 0);
   py::list recorded;
   for (size_t i = 0; i < schema.outputs.size(); ++i) {
     const py::object output = schema.Has(kReadsViews) ? TakingStridedGradients(all[i]) : all[i];

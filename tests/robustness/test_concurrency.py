@@ -7,7 +7,7 @@ import paddle
 import pytest
 
 from tests.support.every_op import OPS, Case
-from tests.support.helpers import IS_3, tensor, values
+from tests.support.helpers import IS_3, run_python, tensor, values
 
 SEQ = 2100  # Enough for the CPU kernels to start threads of their own.
 
@@ -32,6 +32,40 @@ def test_several_threads(device, rng):
             case.check(with_gradient)
             for out in outputs:
                 np.testing.assert_array_equal(out, with_gradient[0])
+
+
+FIRST_CALLS = """
+import builtins, faulthandler, threading, time
+from concurrent.futures import ThreadPoolExecutor
+import numpy as np, paddle
+from tests.support.every_op import OPS, Case
+
+paddle.set_device("cpu")
+cases = [Case(np.random.default_rng(0), op, 3) for op in OPS]
+together, plain_import = threading.Barrier(len(cases)), builtins.__import__
+
+def slow_import(*arguments, **keywords):  # Any hook written in Python may give up the GIL.
+    time.sleep(0.01)
+    return plain_import(*arguments, **keywords)
+
+def work(case):
+    paddle.set_device("cpu")
+    together.wait()
+    return case.run()
+
+faulthandler.dump_traceback_later(60, exit=True)
+builtins.__import__ = slow_import
+with ThreadPoolExecutor(len(cases)) as pool:
+    results = list(pool.map(work, cases))
+builtins.__import__ = plain_import
+for case, each in zip(cases, results):
+    case.check(each)
+print(len(results))
+"""
+
+
+def test_the_first_calls_of_a_process_come_from_several_threads():
+    assert int(run_python("-c", FIRST_CALLS)) == len(OPS)
 
 
 @pytest.mark.gpu
