@@ -23,9 +23,6 @@ namespace {
 
 using egr::egr_utils_api::RegisterGradientHookForTensor;
 
-constexpr char kLinearRecorder[] = "fused_rope_recorder_linear";
-constexpr char kRecorder[] = "fused_rope_recorder";
-
 // What is remembered of a tensor that need not stay alive.
 struct Outline {
   common::DDim dims;

@@ -11,6 +11,9 @@
 
 namespace fused_rope {
 
+inline constexpr char kLinearRecorder[] = "fused_rope_recorder_linear";
+inline constexpr char kRecorder[] = "fused_rope_recorder";
+
 // Adds the two to Paddle's table of custom ops.
 void RegisterRecorders();
 

@@ -19,5 +19,10 @@ for name in [*SCHEMAS, *(f"{name}_eager" for name in SCHEMAS), "fused_rope_recor
 """
 
 
+def test_importing_registers_nothing_twice():
+    logs_too = "import os; os.dup2(1, 2); import fused_rope_paddle"
+    assert "registered" not in run_python("-c", logs_too)
+
+
 def test_plain_calls_add_nothing_to_it():
     assert run_python("-c", PROBE).split() == ["fused_rope_recorder"]
