@@ -26,13 +26,17 @@ struct Positions {
   }
 
   FUSED_ROPE_INLINE int64_t At(Token token, int axis = 0) const {
-    int64_t id = token.seq;
-    if (ids != nullptr) {
-      const int64_t i = axis * axis_stride + IndexOf(token);
-      id = ids_are_64_bit ? static_cast<const int64_t*>(ids)[i]
-                          : static_cast<const int32_t*>(ids)[i];
-    }
-    return static_cast<int64_t>(static_cast<uint64_t>(id) + offset);  // Unsigned: any id is safe.
+    if (ids == nullptr) return uint64_t{token.seq} + offset;
+    const int64_t i = axis * axis_stride + IndexOf(token);
+    const uint64_t id =
+        ids_are_64_bit ? static_cast<const int64_t*>(ids)[i] : static_cast<const int32_t*>(ids)[i];
+    int64_t position = id + offset;  // Unsigned: any id is safe.
+#ifdef __CUDA_ARCH__
+    // Keeps the sum in this branch. A load that is used after the branch shares a scoreboard with
+    // the data's, so even without ids the angles would wait for the data.
+    asm volatile("" : "+l"(position));
+#endif
+    return position;
   }
 
   // For angles that are computed. Unlike At, it takes floating-point ids too.
@@ -63,7 +67,7 @@ enum class AngleSource : int {
   kBase,         // angle[pair] = position * base^(-2 * pair / width).
 };
 
-constexpr int kFirstFrequencies = 8;
+constexpr int kOctet = 8, kListedOctets = 32;
 
 struct Angles {
   AngleSource source;
@@ -80,13 +84,18 @@ struct Angles {
   const double* frequencies;  // Contiguous [positions.axes, pairs], in radians per position.
   double amplitude;           // Multiplies the cos and sin that are computed.
 
-  // kBase: log2 of the ratio of each frequency to the one before, and the first few.
+  // kBase: log2 of the ratio of each frequency to the one before. On a GPU a float64 exp2 costs
+  // more than all the rest of a pair, so the first eight are listed, and then every eighth.
   double log2_ratio;
-  double first_frequencies[kFirstFrequencies];
+  double first_octet[kOctet];
+  double octet_starts[kListedOctets];
 
   void SetBase(double base, int width) {
     log2_ratio = -2 * std::log2(base) / width;
-    for (int i = 0; i < kFirstFrequencies; ++i) first_frequencies[i] = std::exp2(i * log2_ratio);
+    for (int i = 0; i < kOctet; ++i) first_octet[i] = std::exp2(i * log2_ratio);
+    for (int i = 0; i < kListedOctets && i * kOctet < width / 2; ++i) {
+      octet_starts[i] = std::exp2(i * kOctet * log2_ratio);
+    }
   }
 
   // With a row for each token.

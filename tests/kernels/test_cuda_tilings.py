@@ -140,3 +140,14 @@ def test_the_norm_over_several_stops_with_teams_of_any_size(
         lambda q, k, **norm: apply_rotary_pos_emb(q, k, *given, 2, pairing, **norm),
         Applied(*tables[:, :, :, None], pairing),
     )
+
+
+@pytest.mark.parametrize("dim", [64, 512, 528, 1040])
+def test_each_of_many_queued_norms_takes_its_own_base(rng, dim):
+    """A launch lists the frequencies of 256 pairs among its parameters, and computes the rest."""
+    x, bases = sample(rng, (1, 300, 3, dim)), rng.uniform(100, 10**6, 40)
+    qkv, layers = tensor(x.reshape(1, 300, -1)), [RotaryEmbedding(dim, base=b) for b in bases]
+    outputs = [layer.split_qkv(qkv, 1, 1)[0] for layer in layers]
+    for out, base in zip(outputs, bases, strict=True):
+        rotation = Rotation.by_base(np.arange(300), dim, "half", base=base)
+        assert_close(out, rotation.forward(x[:, :, :1]))

@@ -12,6 +12,11 @@
 
 namespace fused_rope::cuda {
 
+template <typename Entry>
+__device__ const Entry* RowOf(const Table& table, Token token, int64_t row) {
+  return Settled(static_cast<const Entry*>(table.data) + table.RowOffset(token, row));
+}
+
 // Each thread reads its own entries. Other heads find them in L1, and no barrier is needed.
 template <typename TableEntry, typename Layout>
 class TableCoefficients {
@@ -40,7 +45,7 @@ class TableCoefficients {
     if (!angles.HasRow(row)) return;
     const uint32_t column = slot * 2 * Layout::kWidth >> angles.per_pair;
     for (const Table* table : {&angles.cos, &angles.sin}) {
-      cuda::Prefetch(RowOf(*table, token, row) +
+      cuda::Prefetch(RowOf<Entry>(*table, token, row) +
                      column * (Layout::kWidth > 1 ? 1 : table->column_stride));
     }
   }
@@ -58,13 +63,9 @@ class TableCoefficients {
  private:
   using Entries = Slot<Entry, Layout::kWidth>;
 
-  __device__ static const Entry* RowOf(const Table& table, Token token, int64_t row) {
-    return Settled(static_cast<const Entry*>(table.data) + table.RowOffset(token, row));
-  }
-
   __device__ static Entries Read(const Table& table, Token token, int64_t row, uint2 columns,
                                  bool per_pair) {
-    const Entry* entries = RowOf(table, token, row);
+    const Entry* entries = RowOf<Entry>(table, token, row);
     if constexpr (Layout::kPairsShareVector) {
       using Whole = Vector<Entry, Layout::kWidth>;
       constexpr int kPairs = Layout::kWidth / 2;
@@ -112,15 +113,17 @@ class ComputedCoefficients {
   }
 
   // The share of thread `rank` of `count` in so many `slots`, from this cell and `slot` on.
+  template <bool kListsThroughL1 = false>
   __device__ void Fill(const Angles& angles, Token token, uint32_t slot, uint32_t slots,
                        uint32_t pairs, uint32_t rank, uint32_t count) const {
-    WithComputedAngles<T, Layout::kPairing>(angles, token, pairs, [&](auto coefficients_of) {
+    const auto fill = [&](auto coefficients_of) {
 #pragma unroll 1
       for (uint32_t n = rank; n < slots * Layout::kWidth; n += count) {
         const uint32_t later = n / Layout::kWidth, i = n % Layout::kWidth;
         Shared(later * kCellPairs + i) = coefficients_of(Layout::Pair(slot + later, i, pairs));
       }
-    });
+    };
+    WithComputedAngles<T, Layout::kPairing, kListsThroughL1>(angles, token, pairs, fill);
   }
 
   __device__ static void Prefetch(const Angles&, Token, uint32_t) {}

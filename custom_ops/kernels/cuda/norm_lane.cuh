@@ -146,8 +146,9 @@ class Lane {
       if (section.rotates) {
         if (first + number <= PlaceOf(section.block_teams - 1)) {
           Coefficients(number * slots.rotated)
-              .Fill(angles, At(stop, first + number).token, 0, slots.rotated, slots.pairs,
-                    threads.Remainder(threadIdx.x), threads.divisor());
+              .template Fill</*kListsThroughL1=*/true>(
+                  angles, At(stop, first + number).token, 0, slots.rotated, slots.pairs,
+                  threads.Remainder(threadIdx.x), threads.divisor());
         }
         __syncthreads();
       }

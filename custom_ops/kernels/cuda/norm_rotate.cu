@@ -24,9 +24,9 @@ __device__ int ElementBytes(const Destination& y) {
   return y.is_float8 ? 1 : sizeof(T);
 }
 
-// Where the lane's row goes. Null for a token whose slot is outside the cache.
+// Where a row goes, from where it would in the first token. Null if the slot is outside the cache.
 template <typename Lane>
-__device__ char* DestinationOf(const Lane& lane, Token token) {
+__device__ char* DestinationOf(const Lane& lane, char* first, Token token) {
   const Destination& y = lane.part.y;
   if (y.is_paged) {
     const Paging& paging = lane.params.paging;
@@ -34,8 +34,7 @@ __device__ char* DestinationOf(const Lane& lane, Token token) {
     if (!paging.Holds(slot)) return nullptr;
     token = paging.RowOf(slot);
   }
-  const int64_t start = y.strides.OfToken(token) + lane.Start(y.strides);
-  return static_cast<char*>(y.data) + start * ElementBytes<typename Lane::T>(y);
+  return first + y.strides.OfToken(token) * ElementBytes<typename Lane::T>(y);
 }
 
 template <typename T, int kWidth>
@@ -59,13 +58,17 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
   Lane lane(params, tiling);
   const Part& part = lane.part;
   const Visit visit = lane.At(lane.Stripe());
-  const auto row_of = [&](Token token) {
-    return static_cast<const T*>(part.x) + lane.Start(part.x_strides) +
-           part.x_strides.OfToken(token);
-  };
 
+  const T* first_x;  // The lane's rows in the first token.
+  char* first_y;
+  const auto row_of = [&](Token token) { return first_x + part.x_strides.OfToken(token); };
   typename Lane::Data x[kHeads];
-  const auto read = [&] { lane.Read(x, row_of(visit.token), part.x_strides, lane.InX()); };
+  const auto read = [&] {
+    first_x = Settled(static_cast<const T*>(part.x) + lane.Start(part.x_strides));
+    first_y = Settled(static_cast<char*>(part.y.data) +
+                      lane.Start(part.y.strides) * ElementBytes<T>(part.y));
+    lane.Read(x, row_of(visit.token), part.x_strides, lane.InX());
+  };
   float squares[kHeads] = {};
   const auto add_squares = [&] {
 #pragma unroll
@@ -87,7 +90,7 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
     lane.PrefetchAfter(lane.Stripe(),
                        [&](Token later) { lane.Prefetch(row_of(later), part.x_strides); });
     auto coefficients = lane.Fetch(lane.Stripe(), visit.token);
-    char* destination = visit.exists ? DestinationOf(lane, visit.token) : nullptr;
+    char* destination = visit.exists ? DestinationOf(lane, first_y, visit.token) : nullptr;
     if (Lane::kOnePass && lane.section.normalises) {
       add_squares();
       lane.Sum(squares);
@@ -127,7 +130,9 @@ template <typename Lane>
 bool TryLaunch(const NormRotateParams& params, cudaStream_t stream) {
   NormPlan plan = Lane::Plan(params, 0, IsSmall(params));
   if (!plan.Fits()) return false;
-  const LaunchShape shape = plan.StripeForEachStop();
+  // Narrow vectors have no instructions to spare, unless a block has the multiprocessor to itself.
+  const bool prefetches = kIsWidest<typename Lane::Data> || 2 * plan.threads() > Lane::kMaxThreads;
+  const LaunchShape shape = plan.StripeForEachStop(prefetches);
   LaunchKernel(NormRotateKernel<Lane>, shape, stream, params, plan.tiling());
   return true;
 }
@@ -150,11 +155,12 @@ void Launch(const NormRotateParams& params, cudaStream_t stream) {
   using Rows = Lane<T, Layout, Coefficients, kHeads, kIsWide<Coefficients> ? 512 : 768>;
   if constexpr (Layout::kWidth > 1) {  // Heads that do not exist have no use for their registers.
     using ShortRows = Lane<T, Layout, Coefficients, kHeads / 2, kIsWide<Coefficients> ? 768 : 1024>;
-    const bool is_fuller = RowUse(params, kHeads) < 0.7f * RowUse(params, kHeads / 2);
+    const bool is_fuller = RowUse(params, kHeads) < 0.6f * RowUse(params, kHeads / 2);
     if (is_fuller && TryLaunch<ShortRows>(params, stream)) return;
   }
   if (TryLaunch<Rows>(params, stream)) return;
-  TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, stream);
+  if (TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, stream)) return;
+  throw std::logic_error("no block of the norm fits this GPU");
 }
 
 }  // namespace

@@ -68,11 +68,9 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
       if (lane.Normalises()) {
         lane.Read(x, first_x + part.x_strides.OfToken(visit.token), part.x_strides, lane.InX());
       }
-      if (!kReadsTables) {
-        prefetch();
-        __syncthreads();  // The last coefficients are about to be overwritten.
-      }
+      if (!kReadsTables) __syncthreads();  // The last coefficients are about to be overwritten.
       auto coefficients = lane.Fetch(stop, visit.token);
+      if (!kReadsTables) prefetch();
 #pragma unroll
       for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
       lane.template Rotate<true>(u, coefficients);
@@ -136,12 +134,13 @@ bool TryLaunch(const NormRotateParams& params, const Scratch& scratch, cudaStrea
   NormPlan plan = Lane::Plan(params, Lane::kOnePass ? sizeof(Kept<Lane>) : 0, mixes_parts);
   if (!plan.Fits() || plan.threads() > most) return false;
   if (!params.HasWeights()) {
-    const LaunchShape shape = plan.StripeForEachStop();
+    const LaunchShape shape = plan.StripeForEachStop(kIsWidest<typename Lane::Data>);
     LaunchKernel(kernel, shape, stream, params, plan.tiling(), Partials{});
     return true;
   }
   const int blocks = BlocksInOneWave(kernel, plan.threads(), plan.SharedBytes());
-  const bool prefetches = Lane::kMaxThreads < 1024;  // So many keep the memory busy by themselves.
+  // More threads keep the memory busy by themselves.
+  const bool prefetches = Lane::kMaxThreads <= (kIsWidest<typename Lane::Data> ? 768 : 512);
   const LaunchShape shape = plan.OneStripe(blocks, prefetches);
   const Partials partials = MakePartials(params, plan.tiling(), Lane::kOnePass, scratch, stream);
   LaunchKernel(kernel, shape, stream, params, plan.tiling(), partials);
@@ -156,17 +155,20 @@ template <typename T, typename Layout, typename Coefficients>
 void Launch(const NormRotateParams& params, const Scratch& scratch, cudaStream_t stream) {
   using Few = RowsOf<T, Layout, Coefficients, kMostThreadsWithRegisters>;
   if constexpr (Layout::kWidth > 1 && !kIsWide<Coefficients>) {
-    // A multiprocessor needs a second block, to work while the first waits for its sums.
-    const bool spans_heads =
-        std::any_of(std::begin(params.parts), std::end(params.parts),
-                    [](const Part& x) { return x.norm == Norm::kAcrossHeads; });
-    if (!spans_heads && TryLaunch<Few>(params, scratch, stream, Few::kMaxThreads / 2)) return;
+    if constexpr (kIsWidest<typename Few::Data>) {
+      // A multiprocessor needs a second block, to work while the first waits for its sums.
+      const bool spans_heads =
+          std::any_of(std::begin(params.parts), std::end(params.parts),
+                      [](const Part& x) { return x.norm == Norm::kAcrossHeads; });
+      if (!spans_heads && TryLaunch<Few>(params, scratch, stream, Few::kMaxThreads / 2)) return;
+    }
     if (TryLaunch<RowsOf<T, Layout, Coefficients, 768>>(params, scratch, stream)) return;
     if (TryLaunch<RowsOf<T, Layout, Coefficients, 1024>>(params, scratch, stream)) return;
   } else {
     if (TryLaunch<Few>(params, scratch, stream)) return;
   }
-  TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, scratch, stream);
+  if (TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, scratch, stream)) return;
+  throw std::logic_error("no block of the norm's backward fits this GPU");
 }
 
 }  // namespace

@@ -98,10 +98,11 @@ class NormPlan {
   uint32_t threads() const { return threads_; }
   size_t SharedBytes() const { return tiling_.cell_bytes + threads_ * needs_.own_bytes; }
 
-  LaunchShape StripeForEachStop() {
+  LaunchShape StripeForEachStop(bool prefetches) {
     SetStops(std::ceil(std::max(kStripeThreads / threads_, kStripeBlocks) / BlocksPerToken()));
     tiling_.stripe_stops = 1;
-    tiling_.stops_ahead = CeilDiv(kThreadsAhead, threads_ * tiling_.stripe_blocks.divisor());
+    const uint32_t stop_threads = threads_ * tiling_.stripe_blocks.divisor();
+    tiling_.stops_ahead = prefetches ? CeilDiv(kThreadsAhead, stop_threads) : 0;
     return Shape();
   }
 

@@ -18,10 +18,9 @@ namespace {
 template <typename Data>
 constexpr int kHeadsPerRow = std::min<int>(4 * kMaxAccessBytes / sizeof(Data), 8);
 
-// A prefetch pays only for runs of several whole vectors. Elsewhere it costs up to a quarter.
-template <typename Data>
-constexpr bool kMayPrefetch = sizeof(Data) == 2 * kMaxAccessBytes;
-constexpr int kLeastPrefetchedSlots = 4;
+// A prefetch pays only where half a window is several whole vectors, and more of them if it ends
+// within a sector. Elsewhere it costs up to a quarter.
+bool IsWorthPrefetching(uint32_t slots) { return slots >= (slots % 2 ? 11 : 4); }
 
 constexpr int kMaxGridZ = 65535;
 // Where each head is a stream through memory: more at once slow it, and fewer repeat the angles.
@@ -104,7 +103,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
                                 head(h) = {Load<kWidth>(first), Load<kWidth>(second)};
                               });
 
-  if (kMayPrefetch<Data> && tiling.tokens_ahead > 0) {
+  if (kIsWidest<Data> && tiling.tokens_ahead > 0) {
     Token later;
     if (tiling.Locate(token_index + tiling.tokens_ahead, params, later)) {
       const T* head = row_of(later) + tiling.slots.Prefetched<Layout>(slot);
@@ -126,6 +125,8 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
     RotateRow<Layout, false>(data, heads_left, coefficients, params.transposed);
   }
 
+  // Narrow stores reach memory in a better order if the whole block makes them together.
+  if (!kIsWidest<Data>) __syncthreads();
   const uint2 targets = reorders ? elements_where(params.transposed) : sources;
   T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, first_head);
   ForEachHead<kHeads, kWidth>(out, targets, operand.out_strides, heads_left,
@@ -175,7 +176,7 @@ Plan MakePlan(const RotateParams& params, int width, int row_heads, int element_
   tiling.row_groups = Divider(inner_groups);
   tiling.rows_per_z = heads_are_outermost ? y : 0;
   tiling.tokens_per_z = heads_are_outermost ? 0 : stretch;
-  const bool prefetches = tiling.slots.rotated >= kLeastPrefetchedSlots;
+  const bool prefetches = IsWorthPrefetching(tiling.slots.rotated);
   tiling.tokens_ahead = prefetches ? kThreadsAhead / (x * y * inner_groups * slot_groups) : 0;
   const int64_t blocks = CeilDiv<int64_t>(tiling.tokens.count, z) * inner_groups * slot_groups;
   if (blocks > INT32_MAX) throw std::length_error("the tensors are too large for one launch");

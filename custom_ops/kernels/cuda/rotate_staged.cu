@@ -120,10 +120,8 @@ template <typename Entry, typename Layout, typename Use>
 __device__ void WithTables(const Angles& angles, Token token, uint32_t pairs, const Use& use) {
   const int64_t row = angles.positions.At(token);
   if (!angles.HasRow(row)) return use([](uint32_t) { return Pair{NAN, NAN, NAN, NAN}; });
-  const auto row_of = [&](const Table& table) {
-    return Settled(static_cast<const Entry*>(table.data) + table.RowOffset(token, row));
-  };
-  const Entry *cos = row_of(angles.cos), *sin = row_of(angles.sin);
+  const Entry* const cos = RowOf<Entry>(angles.cos, token, row);
+  const Entry* const sin = RowOf<Entry>(angles.sin, token, row);
   const float sign = angles.negates_sin ? -1 : 1;
   use([&](uint32_t pair) {
     const uint2 at = angles.per_pair ? uint2{pair, pair} : Layout::Columns(pair, pairs);

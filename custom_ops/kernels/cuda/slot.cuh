@@ -37,6 +37,9 @@ struct Slot {
   }
 };
 
+template <typename AnySlot>
+constexpr bool kIsWidest = sizeof(AnySlot) == 2 * kMaxAccessBytes;
+
 // A row with few heads skips the rest, so many at a time.
 constexpr int kHeadsPerStep = 2;
 

@@ -34,7 +34,9 @@ struct Row {
   uint32_t visible;
 
   __device__ static Row At(const SoftmaxParams& params, RowIndex index, bool exists) {
-    const RowPlace place = params.PlaceOf(index);
+    const RowPlace loaded = params.PlaceOf(index);
+    const RowPlace place{Arrived(loaded.batch), Arrived(loaded.head),
+                         Arrived(loaded.later_queries)};
     return {int64_t{RowNumber(index, params.extents)} * params.keys, params.mask.OffsetOf(index),
             place, exists ? params.keys : 0, exists ? params.VisibleKeys(place) : 0};
   }
@@ -210,11 +212,11 @@ struct SoftmaxLaunch {
             {dim3(CeilDiv(extents.Product(), block.y)), block, 0}};
   }
 
-  // For the scores' own rows. A causal row is only partly read, and a long one is read twice.
+  // For the scores' own rows, with a prefetch unless they are only partly read or keep L2 busy.
   template <typename Tile>
   static SoftmaxLaunch Of(const SoftmaxParams& params, uint32_t max_threads) {
     SoftmaxLaunch launch = Of<Tile>(params.extents, params.keys, max_threads);
-    if (params.causal || launch.tiling.spans > 1) return launch;
+    if (params.causal || (Tile::kIsRagged && params.keys < kShortRow)) return launch;
     const bool has_large_mask =
         params.mask.kind != MaskKind::kNone && params.mask.extents.query > 1;
     const uint32_t inputs = 1 + (params.gradient != nullptr) + has_large_mask;
@@ -223,6 +225,8 @@ struct SoftmaxLaunch {
   }
 
  private:
+  static constexpr uint32_t kShortRow = 128;
+
   static dim3 BlockFor(uint32_t x, uint32_t max_threads) {
     x = TeamSizeFor(x);
     if (FitOf(x) != Fit::kAnywhere) return dim3(x, std::max(128 / x, 1u));

@@ -87,8 +87,7 @@ struct StagedTiling {
   }
 
  private:
-  static constexpr int kRunElements =
-      512;  // Where each head is a run. Longer ones share angles less.
+  static constexpr int kRunElements = 512;  // Of a head's run. Longer ones share angles less.
   static constexpr int kEnoughTiles = 512;
   static constexpr int kLeastSegmentTokens = 256;
   static constexpr int kLeastThreadsOfToken = 8;  // Fewer would meet in the banks of shared memory.

@@ -57,9 +57,19 @@ __device__ PairCoefficients<RealFor<T>> Turning(double radians, const Angles& an
   return {cos, sin, cos, sin};
 }
 
+// A kernel's parameter, to be read as global memory is. As a constant, each address that a warp
+// asks for takes a turn. This way they take one together, though behind the data's loads. So it
+// suits a kernel that is short of instructions, and not one that waits for memory.
+template <typename Parameter>
+__device__ const Parameter& ThroughL1(const Parameter& parameter) {
+  const Parameter* address = &parameter;
+  asm("" : "+l"(address));
+  return *address;
+}
+
 // Calls `use` with a function from a pair's number to its coefficients, for data of type T.
 // Choosing the source outside the caller's loop keeps only one source's state in registers.
-template <typename T, Pairing kPairing, typename Use>
+template <typename T, Pairing kPairing, bool kListsThroughL1 = false, typename Use>
 __device__ void WithComputedAngles(const Angles& angles, Token token, uint32_t pairs,
                                    const Use& use) {
   using Real = RealFor<T>;
@@ -81,13 +91,16 @@ __device__ void WithComputedAngles(const Angles& angles, Token token, uint32_t p
   }
   if (angles.source == AngleSource::kBase) {
     const double position = positions.RealAt(token);
-    uint32_t known = ~0u;  // A float64 exp2 costs more than all the rest, so pairs share one.
-    double radians;
+    const Angles& lists = kListsThroughL1 ? ThroughL1(angles) : angles;
+    uint32_t known = ~0u;
+    double of_octet;
     use([&](uint32_t pair) {
-      const uint32_t within = pair % kFirstFrequencies, first = pair - within;
-      if (first != known) radians = position * exp2(first * angles.log2_ratio);
-      known = first;
-      return Turning<T>(radians * angles.first_frequencies[within], angles);
+      const uint32_t octet = pair / kOctet, listed = octet % kListedOctets;
+      if (kListsThroughL1 || octet != known) of_octet = position * lists.octet_starts[listed];
+      known = octet;
+      double radians = of_octet * lists.first_octet[pair % kOctet];
+      if (listed != octet) radians *= exp2((octet - listed) * kOctet * angles.log2_ratio);
+      return Turning<T>(radians, angles);
     });
   } else if (angles.source == AngleSource::kFrequencies) {
     const double position = positions.RealAt(token);

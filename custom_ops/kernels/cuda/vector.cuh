@@ -129,6 +129,13 @@ __device__ T* Settled(T* address) {
   return address;
 }
 
+// Waits here for a word that may have been loaded. A first use after the data's loads would share
+// their scoreboard, and so wait for those too.
+__device__ inline uint32_t Arrived(uint32_t word) {
+  asm volatile("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(word));  // A move would be optimised away.
+  return word;
+}
+
 template <int kBytes>
 using AccessType = std::tuple_element_t<(kBytes > 1) + (kBytes > 2) + (kBytes > 4) + (kBytes > 8),
                                         std::tuple<uint8_t, uint16_t, uint32_t, uint2, uint4>>;
