@@ -13,7 +13,8 @@ export PYTHONPATH=$PWD/python${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 # The peers have no GPU tests, and collecting theirs can need a network.
 read -ra pytest <<< "-m pytest -q -p no:cacheprovider --ignore tests/peers ${PYTEST_ARGS:-}"
 
-# Paddle's pool would hide an overrun inside a larger allocation.
+# Paddle's pool would hide an overrun inside a larger allocation. With backtraces of the host, the
+# tool deadlocks on threads: see docs/troubleshooting.md.
 sanitize() {
   FLAGS_use_system_allocator=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
     --report-api-errors no --show-backtrace device --kernel-name kns=fused_rope \
@@ -32,8 +33,8 @@ while (($#)); do
     sanitize)
       for tool in memcheck racecheck; do
         sanitize $tool --ignore tests/robustness --ignore tests/packaging  # Those take too long.
-      done
-      sanitize memcheck tests/robustness/test_concurrency.py ;;
+        sanitize $tool tests/robustness/test_concurrency.py
+      done ;;
     bench) exec "$python" -m benchmarks "$@" ;;
     *) echo "unknown stage: $stage" >&2 && exit 2 ;;
   esac
