@@ -85,7 +85,8 @@ struct Angles {
   double amplitude;           // Multiplies the cos and sin that are computed.
 
   // kBase: log2 of the ratio of each frequency to the one before. On a GPU a float64 exp2 costs
-  // more than all the rest of a pair, so the first eight are listed, and then every eighth.
+  // more than all the rest of a pair, so the first eight are listed, and then every eighth. Wider
+  // windows than the lists reach do without them.
   double log2_ratio;
   double first_octet[kOctet];
   double octet_starts[kListedOctets];

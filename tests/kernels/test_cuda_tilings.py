@@ -29,7 +29,7 @@ def test_heads_as_streams_in_groups_of_any_size(rng, heads):
 
 
 @pytest.mark.parametrize("pairing", ["half", "adjacent"])
-@pytest.mark.parametrize("heads", [1, 3, 11])
+@pytest.mark.parametrize("heads", [1, 3, 11, 17])
 @pytest.mark.parametrize(("dim", "width"), [(72, 72), (100, 100), (80, 20), (34, 34), (302, 270)])
 def test_each_width_of_vector_and_rows_of_several_heads(rng, dim, width, heads, pairing):
     """With one head, a row is made of batches."""
@@ -142,9 +142,29 @@ def test_the_norm_over_several_stops_with_teams_of_any_size(
     )
 
 
+@pytest.mark.parametrize("layout", ["bshd", "sbhd", "bhsd"])
+@pytest.mark.parametrize("batch", [2, 7, 9, 11, 12, 16])
+@pytest.mark.parametrize(("heads", "dim"), [((1, 1), 64), ((3, 2), 72), ((8, 5), 40)])
+def test_the_norm_takes_some_batches_as_more_heads(rng, layout, batch, heads, dim):
+    """All of them, some at a time, or with 11 none."""
+    problem = Problem(rng, (batch, 211), heads, dim, "hh", "bfloat16")
+    rotation = Rotation.by_base(np.arange(211), dim, "half")
+    problem.check(RotaryEmbedding(dim, layout=layout), rotation, lambda x: in_layout(x, layout))
+
+
+@pytest.mark.parametrize("batch", [11, 12])
+def test_batches_of_few_heads_take_turns_with_the_norms_tables(rng, batch):
+    tables = sample(rng, (2, 1, 4001, 48), "bfloat16")
+    given = [tensor(table, "bfloat16") for table in tables]
+    Problem(rng, (batch, 4001), (2, 1), 48, "hh", "bfloat16").check(
+        lambda q, k, **norm: apply_rotary_pos_emb(q, k, *given, 2, "adjacent_to_half", **norm),
+        Applied(*tables[:, :, :, None], "adjacent_to_half"),
+    )
+
+
 @pytest.mark.parametrize("dim", [64, 512, 528, 1040])
 def test_each_of_many_queued_norms_takes_its_own_base(rng, dim):
-    """A launch lists the frequencies of 256 pairs among its parameters, and computes the rest."""
+    """A launch lists the frequencies of up to 256 pairs among its parameters, or computes them."""
     x, bases = sample(rng, (1, 300, 3, dim)), rng.uniform(100, 10**6, 40)
     qkv, layers = tensor(x.reshape(1, 300, -1)), [RotaryEmbedding(dim, base=b) for b in bases]
     outputs = [layer.split_qkv(qkv, 1, 1)[0] for layer in layers]

@@ -51,9 +51,15 @@ class TableCoefficients {
   }
 
   __device__ void Finish(const Angles& angles, bool rotates) {
-    if (!rotates || !angles.negates_sin) return;
-    sin_.first.Negate();
-    sin_.second.Negate();
+    const bool doubles = Layout::kPairsShareVector && angles.per_pair;
+    if (!rotates || !(doubles || angles.negates_sin)) return;  // One branch skips both.
+    if (doubles) {
+      for (auto* x : {&cos_.first, &cos_.second, &sin_.first, &sin_.second}) x->DoubleFirstHalf();
+    }
+    if (angles.negates_sin) {
+      sin_.first.Negate();
+      sin_.second.Negate();
+    }
   }
 
   __device__ PairCoefficients<Real> operator[](int i) const {
@@ -67,11 +73,11 @@ class TableCoefficients {
                                  bool per_pair) {
     const Entry* entries = RowOf<Entry>(table, token, row);
     if constexpr (Layout::kPairsShareVector) {
-      using Whole = Vector<Entry, Layout::kWidth>;
       constexpr int kPairs = Layout::kWidth / 2;
-      if (per_pair) {
-        return {Whole::Doubled(Load<kPairs>(entries + columns.x / 2)),
-                Whole::Doubled(Load<kPairs>(entries + columns.y / 2))};
+      if (per_pair) {  // Finish doubles them, so that nothing waits for them here.
+        const Vector<Entry, kPairs> halves[] = {
+            Load<kPairs>(entries + columns.x / 2), {}, Load<kPairs>(entries + columns.y / 2), {}};
+        return BitCast<Entries>(halves);
       }
     } else if (per_pair) {
       columns.x = columns.y = Layout::kPairing == Pairing::kHalf ? columns.x : columns.x / 2;

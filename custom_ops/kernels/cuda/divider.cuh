@@ -6,10 +6,10 @@
 namespace fused_rope::cuda {
 
 // Granlund and Montgomery's round-up method: exact for operands below 2^31.
-class Divider {
+class alignas(8) Divider {
  public:
   Divider() = default;
-  explicit Divider(uint32_t divisor) : divisor_(divisor) {
+  explicit Divider(uint32_t divisor) : negated_(-divisor), divisor_(divisor) {
     while ((1u << shift_) < divisor) ++shift_;
     multiplier_ = (uint64_t{(1u << shift_) - divisor} << 32) / divisor + 1;
   }
@@ -17,13 +17,14 @@ class Divider {
   __device__ uint32_t Quotient(uint32_t n) const {
     return (__umulhi(n, multiplier_) + n) >> shift_;
   }
-  __device__ uint32_t Remainder(uint32_t n) const { return n - Quotient(n) * divisor_; }
+  __device__ uint32_t Remainder(uint32_t n) const { return n + Quotient(n) * negated_; }
   FUSED_ROPE_INLINE uint32_t divisor() const { return divisor_; }
 
  private:
-  uint32_t divisor_ = 1;
   uint32_t multiplier_ = 1;
   uint32_t shift_ = 0;
+  uint32_t negated_ = ~0u;  // Spares each remainder an instruction.
+  uint32_t divisor_ = 1;
 };
 
 }  // namespace fused_rope::cuda

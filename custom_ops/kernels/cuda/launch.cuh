@@ -9,7 +9,7 @@
 
 namespace fused_rope::cuda {
 
-constexpr int kWarpThreads = 32;
+constexpr int kWarpThreads = 32, kMaxBlockThreads = 1024;
 constexpr unsigned kWholeWarp = 0xffffffff;
 
 // Threads ask L2 for what those so much later will read, at about 64 bytes each. From twice as far,
@@ -24,20 +24,26 @@ __device__ inline void AwaitEarlierKernels() {
 #endif
 }
 
-// The loaded code decides, not the card: Hopper may be running PTX that was made without the wait.
-inline bool KernelsAwait(const void* any_kernel) {
+// Of the current device. Each caller's `ask` runs once for it.
+template <typename Ask>
+bool Remembered(const Ask& ask) {
   enum Answer : char { kUnknown, kNo, kYes };
   constexpr int kMaxDevices = 64;
   static std::atomic<Answer> answers[kMaxDevices];
   int device;
   Check(cudaGetDevice(&device), "name the current device");
-  if (device >= kMaxDevices) return false;
-  if (answers[device] == kUnknown) {
+  if (device >= kMaxDevices) return ask();
+  if (answers[device] == kUnknown) answers[device] = ask() ? kYes : kNo;
+  return answers[device] == kYes;
+}
+
+// The loaded code decides, not the card: Hopper may be running PTX that was made without the wait.
+inline bool KernelsAwait(const void* any_kernel) {
+  return Remembered([&] {
     cudaFuncAttributes attributes;
     Check(cudaFuncGetAttributes(&attributes, any_kernel), "find code for this GPU in the build");
-    answers[device] = attributes.ptxVersion >= 90 ? kYes : kNo;
-  }
-  return answers[device] == kYes;
+    return attributes.ptxVersion >= 90;
+  });
 }
 
 inline int DeviceAttribute(cudaDeviceAttr attribute) {
@@ -47,7 +53,16 @@ inline int DeviceAttribute(cudaDeviceAttr attribute) {
   return value;
 }
 
-constexpr int kMaxStaticSharedBytes = 8 << 10;  // No kernel that also has dynamic ones takes more.
+// Whether a multiprocessor's share of the bandwidth is over 30 GB/s. An H100's is 25, an H200's 36.
+inline bool MemoryOutrunsInstructions() {
+  return Remembered([] {
+    const double transfers = 2e3 * DeviceAttribute(cudaDevAttrMemoryClockRate);
+    const double bytes = transfers * DeviceAttribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
+    return bytes > 30e9 * DeviceAttribute(cudaDevAttrMultiProcessorCount);
+  });
+}
+
+constexpr int kMaxStaticSharedBytes = 16 << 10;  // No kernel that also has dynamic ones takes more.
 
 inline int MaxSharedBytes() {
   return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kMaxStaticSharedBytes;

@@ -15,25 +15,31 @@ struct Visit {
   bool exists;
 };
 
-// An instance of a kernel, and a thread of it. There are instances for one pass, since the loops
-// cost a third of the registers. Its limit on threads is the portable way to cap those.
+// The most that an instance's teams take on. Each step up costs registers: the loops of several
+// passes a third of them.
+enum class Reach { kOneRow, kAcrossHeads, kSeveralPasses };
+
+// An instance of a kernel, and a thread of it. Its limit on the threads of a multiprocessor is the
+// portable way to cap its registers.
 template <typename Element, typename AnyLayout, typename AnyCoefficients, int kRowHeads,
-          int kThreads, bool kIsOnePass = true>
+          int kThreads, Reach kReach = Reach::kAcrossHeads>
 class Lane {
  public:
   using T = Element;
   using Layout = AnyLayout;
   using Coefficients = AnyCoefficients;
   static constexpr int kHeads = kRowHeads, kMaxThreads = kThreads;
-  static constexpr bool kOnePass = kIsOnePass;
+  static constexpr int kMaxOfBlock = kThreads / CeilDiv(kThreads, kMaxBlockThreads);
+  static constexpr bool kOnePass = kReach != Reach::kSeveralPasses;
+  static constexpr bool kMaySpanHeads = kReach != Reach::kOneRow;
   static constexpr int kWidth = Layout::kWidth, kCount = 2 * kWidth;
   using Data = Slot<T, kWidth>;
   using Values = float[kHeads][kCount];
 
   static NormPlan Plan(const NormRotateParams& params, uint32_t own_bytes, bool mixes_parts) {
     return {params,
-            {kWidth, kHeads, kMaxThreads, Coefficients::kSharedBytesPerSlot, own_bytes, kOnePass,
-             mixes_parts}};
+            {kWidth, kHeads, kMaxThreads, kMaxOfBlock, Coefficients::kSharedBytesPerSlot, own_bytes,
+             kOnePass, mixes_parts, kIsWidest<Data>}};
   }
 
   const NormRotateParams& params;
@@ -62,7 +68,8 @@ class Lane {
 
   __device__ Visit At(uint32_t stop) const {
     const Visit visit = At(stop, PlaceOf(team.number));
-    return {visit.token, visit.exists && team.number < section.block_teams};
+    const bool is_whole = team.number < section.block_teams;
+    return {visit.token, visit.exists && is_whole};
   }
 
   // With several passes, this moves the lane to each in turn.
@@ -76,17 +83,17 @@ class Lane {
   }
 
   __device__ bool Normalises() const { return part.norm != Norm::kNone; }
-  __device__ bool SpansHeads() const { return section.spans_heads; }
+  __device__ bool SpansHeads() const { return kMaySpanHeads && section.spans_heads; }
   __device__ bool Holds(int h) const { return h < heads_; }
   __device__ uint2 InX() const { return in_x_; }
   __device__ uint2 InY() const { return kReorders ? in_y_ : in_x_; }
 
   // Where the row starts in a token, and where its h-th head does in the weight.
   __device__ int64_t Start(const GroupedStrides& strides) const {
-    return Group() * strides.group + FirstHead() * strides.head;
+    return group_ * strides.group + first_head_ * strides.head;
   }
   __device__ uint32_t WeightStart(int h) const {
-    const uint32_t before = Group() * part.heads_per_group + FirstHead();
+    const uint32_t before = group_ * part.heads_per_group + first_head_;
     return SpansHeads() ? (before + (Holds(h) ? h : 0)) * part.width : 0;
   }
 
@@ -117,7 +124,7 @@ class Lane {
     if (!kOnePass || tiling.stops_ahead == 0 || stop + tiling.stops_ahead >= tiling.stops) return;
     const Token later = At(stop + tiling.stops_ahead).token;
     for_data(later);
-    if (row_ == 0 && Rotates()) Coefficients::Prefetch(params.angles, later, slot_);
+    if (row_ == 0 && rotates_) Coefficients::Prefetch(params.angles, later, slot_);
   }
   __device__ void Prefetch(const T* row, const GroupedStrides& strides) const {
     row += section.slots.Prefetched<Layout>(slot_) * (kWidth > 1 ? 1 : strides.element);
@@ -133,11 +140,11 @@ class Lane {
     const SlotMap& slots = section.slots;
     if constexpr (Coefficients::kReadsTables) {
       Coefficients own{};  // Zeros, or else the last ones would keep their registers.
-      if (Rotates()) own.Fetch(angles, token, slot_, slots.pairs);
+      if (rotates_) own.Fetch(angles, token, slot_, slots.pairs);
       return own;
     } else if constexpr (!kOnePass) {
       const Coefficients own(threadIdx.x);
-      if (Rotates()) own.Fill(angles, token, slot_, 1, slots.pairs, 0, 1);
+      if (rotates_) own.Fill(angles, token, slot_, 1, slots.pairs, 0, 1);
       return own;
     } else {
       // The block's threads split its tokens evenly, though it may hold only one row of some.
@@ -158,10 +165,9 @@ class Lane {
 
   template <bool kTransposed>
   __device__ void Rotate(Values& values, Coefficients& coefficients) const {
-    if (!Rotates()) return;
+    if (!rotates_) return;
     if (Coefficients::kReadsTables) coefficients.Finish(params.angles, true);
-    Reorders() ? RotateValues<Layout, kTransposed, true>(values, coefficients)
-               : RotateValues<Layout, kTransposed, false>(values, coefficients);
+    RotateValues<Layout, kTransposed>(values, coefficients, Reorders());
   }
 
   // The sum of `term(index)` over a slot of the h-th head, counting once a vector held twice.
@@ -180,12 +186,16 @@ class Lane {
   // head in turn. Every thread of the block must call it.
   template <int kAll>
   __device__ void Sum(float (&sums)[kAll], uint32_t turn = 0) const {
-    constexpr int kEach = kAll / kHeads;
     if (!section.normalises) return;
-    team.Sum(sums, turn);
-    if (!SpansHeads()) return;
-    for (int i = kEach; i < kAll; ++i) sums[i % kEach] += sums[i];
-    for (int i = kEach; i < kAll; ++i) sums[i] = sums[i % kEach];
+    if (kHeads > 1 && SpansHeads()) {
+      constexpr int kEach = kAll / kHeads;
+      float of_row[kEach] = {};
+      for (int i = 0; i < kAll; ++i) of_row[i % kEach] += sums[i];
+      team.Sum(of_row, turn);
+      for (int i = 0; i < kAll; ++i) sums[i] = of_row[i % kEach];
+    } else {
+      team.Sum(sums, turn);
+    }
   }
 
   __device__ float InverseRms(float squares) const {
@@ -205,15 +215,7 @@ class Lane {
   __device__ uint32_t FirstRow() const {
     return section.token_teams.Remainder(TeamInStripe(team.number));
   }
-  __device__ uint32_t RowInPart() const { return row_ - section.first_row[which]; }
-  __device__ uint32_t Group() const { return tiling.group_rows[which].Quotient(RowInPart()); }
-  __device__ uint32_t FirstHead() const {
-    return tiling.group_rows[which].Remainder(RowInPart()) * kHeads;
-  }
   __device__ bool Reorders() const { return kReorders && params.from_adjacent && part.rotates; }
-  __device__ bool Rotates() const {
-    return part.rotates && Holds(0) && slot_ < section.slots.rotated;
-  }
 
   // Of a team's token among those of a stop.
   __device__ uint32_t PlaceOf(uint32_t team_number) const {
@@ -222,8 +224,9 @@ class Lane {
   __device__ Visit At(uint32_t stop, uint32_t place) const {
     const uint32_t wanted = tiling.segments.Quotient(stop) * tiling.stop_tokens + place;
     const uint32_t number = min(wanted, tiling.segment_tokens - 1);
+    const bool is_in_stop = place < tiling.stop_tokens;
     return {tiling.tokens.Locate(tiling.segments.Remainder(stop) * tiling.segment_tokens + number),
-            wanted == number && place < tiling.stop_tokens};
+            wanted == number && is_in_stop};
   }
 
   __device__ void Enter(uint32_t pass) {
@@ -231,13 +234,19 @@ class Lane {
     const uint32_t number = min(wanted, section.team_lanes - 1);
     row_ = FirstRow() + section.row_lanes.Quotient(number);
     slot_ = section.row_lanes.Remainder(number);
-    heads_ = wanted == number ? part.heads_per_group - FirstHead() : 0;
+    const uint32_t in_part = row_ - section.first_row[which];
+    group_ = tiling.group_rows[which].Quotient(in_part);
+    first_head_ = tiling.group_rows[which].Remainder(in_part) * kHeads;
+    const int heads = part.heads_per_group - first_head_;
+    heads_ = wanted == number ? heads : 0;
+    rotates_ = part.rotates & Holds(0) & (slot_ < section.slots.rotated);  // With no branch.
     in_y_ = section.slots.Elements<Layout>(slot_);
     in_x_ = Reorders() ? section.slots.AdjacentElements<Layout>(slot_) : in_y_;
   }
 
-  uint32_t row_, slot_;
+  uint32_t row_, slot_, group_, first_head_;
   int heads_;  // How many of the group's exist from the row's first on, if the lane does.
+  bool rotates_;
   uint2 in_x_, in_y_;
 };
 

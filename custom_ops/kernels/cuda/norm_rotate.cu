@@ -49,12 +49,15 @@ __device__ void StoreSlot(const float (&values)[2 * kWidth], const Destination& 
   }
 }
 
+constexpr int kLeanThreads = 1152;  // Two blocks' worth, with 56 registers each and none to spare.
+
 template <typename Lane>
-__global__ void __launch_bounds__(Lane::kMaxThreads)
+__global__ void __launch_bounds__(Lane::kMaxOfBlock, Lane::kMaxThreads / Lane::kMaxOfBlock)
     NormRotateKernel(const __grid_constant__ NormRotateParams params,
                      const __grid_constant__ NormTiling tiling) {
   using T = typename Lane::T;
   constexpr int kHeads = Lane::kHeads, kCount = Lane::kCount;
+  constexpr bool kReadsWeightsEarly = Lane::kOnePass && Lane::kMaxThreads < kLeanThreads;
   Lane lane(params, tiling);
   const Part& part = lane.part;
   const Visit visit = lane.At(lane.Stripe());
@@ -91,6 +94,8 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
                        [&](Token later) { lane.Prefetch(row_of(later), part.x_strides); });
     auto coefficients = lane.Fetch(lane.Stripe(), visit.token);
     char* destination = visit.exists ? DestinationOf(lane, first_y, visit.token) : nullptr;
+    float weights[kCount] = {};
+    if (kReadsWeightsEarly) lane.ReadWeights(weights, 0);  // While the data arrives.
     if (Lane::kOnePass && lane.section.normalises) {
       add_squares();
       lane.Sum(squares);
@@ -98,10 +103,9 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
     if (!destination) return;
 
     typename Lane::Values values;
-    float weights[kCount] = {};
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
-      if (h == 0 || lane.SpansHeads()) lane.ReadWeights(weights, h);
+      if (h == 0 ? !kReadsWeightsEarly : lane.SpansHeads()) lane.ReadWeights(weights, h);
       const float factor = part.scale * lane.InverseRms(squares[h]);
       const float offset = factor * lane.WeightOffset();
 #pragma unroll
@@ -130,35 +134,36 @@ template <typename Lane>
 bool TryLaunch(const NormRotateParams& params, cudaStream_t stream) {
   NormPlan plan = Lane::Plan(params, 0, IsSmall(params));
   if (!plan.Fits()) return false;
-  // Narrow vectors have no instructions to spare, unless a block has the multiprocessor to itself.
-  const bool prefetches = kIsWidest<typename Lane::Data> || 2 * plan.threads() > Lane::kMaxThreads;
-  const LaunchShape shape = plan.StripeForEachStop(prefetches);
+  const LaunchShape shape = plan.StripeForEachStop();
   LaunchKernel(NormRotateKernel<Lane>, shape, stream, params, plan.tiling());
   return true;
 }
 
-// The share of the rows' heads that exist.
-float RowUse(const NormRotateParams& params, int row_heads) {
-  float heads = 0, room = 0;
-  for (const Part& part : params.parts) {
-    if (part.heads == 0) continue;
-    heads += part.heads;
-    room +=
-        part.heads / part.heads_per_group * CeilDiv(part.heads_per_group, row_heads) * row_heads;
+// Heads that do not exist have no use for their registers, which can serve more threads.
+template <typename T, typename Layout, typename Coefficients>
+bool TryLaunchShortRows(const NormRotateParams& params, cudaStream_t stream) {
+  constexpr int kHeads = HeadsFor<T, Layout>(32), kThreads = kIsWide<Coefficients> ? 768 : 1024;
+  constexpr bool kHasWiderTables = sizeof(Coefficients) > 2 * sizeof(Slot<T, Layout::kWidth>);
+  if constexpr (!kHasWiderTables) {
+    if (TryLaunch<Lane<T, Layout, Coefficients, kHeads, kLeanThreads>>(params, stream)) return true;
   }
-  return heads / room;
+  if constexpr (Coefficients::kReadsTables) {  // In practice only rms_norm_rope outgrows those.
+    if (TryLaunch<Lane<T, Layout, Coefficients, kHeads, kThreads>>(params, stream)) return true;
+  }
+  return false;
 }
 
+// Each instance has the most threads with which it does not spill, as that costs several percent.
 template <typename T, typename Layout, typename Coefficients>
 void Launch(const NormRotateParams& params, cudaStream_t stream) {
   constexpr int kHeads = HeadsFor<T, Layout>(64);
-  using Rows = Lane<T, Layout, Coefficients, kHeads, kIsWide<Coefficients> ? 512 : 768>;
-  if constexpr (Layout::kWidth > 1) {  // Heads that do not exist have no use for their registers.
-    using ShortRows = Lane<T, Layout, Coefficients, kHeads / 2, kIsWide<Coefficients> ? 768 : 1024>;
-    const bool is_fuller = RowUse(params, kHeads) < 0.6f * RowUse(params, kHeads / 2);
-    if (is_fuller && TryLaunch<ShortRows>(params, stream)) return;
+  constexpr int kThreads = kIsLight<Coefficients> ? 896 : kIsWide<Coefficients> ? 512 : 768;
+  if constexpr (Layout::kWidth > 1) {
+    if (!FillsRows(params, kHeads) && TryLaunchShortRows<T, Layout, Coefficients>(params, stream)) {
+      return;
+    }
   }
-  if (TryLaunch<Rows>(params, stream)) return;
+  if (TryLaunch<Lane<T, Layout, Coefficients, kHeads, kThreads>>(params, stream)) return;
   if (TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, stream)) return;
   throw std::logic_error("no block of the norm fits this GPU");
 }
@@ -166,8 +171,8 @@ void Launch(const NormRotateParams& params, cudaStream_t stream) {
 }  // namespace
 
 void NormRotate(const NormRotateParams& given, cudaStream_t stream) {
-  const NormRotateParams params = WithLargeGroups(given);
-  WithNormKernel(params, [&](auto data, auto layout, auto coefficients) {
+  WithNormKernel(given, [&](const NormRotateParams& params, auto data, auto layout,
+                            auto coefficients) {
     Launch<typename decltype(data)::Type, decltype(layout), typename decltype(coefficients)::Type>(
         params, stream);
   });

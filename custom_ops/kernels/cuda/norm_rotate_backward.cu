@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
     first_gradient = Settled(static_cast<const T*>(part.y.data) + lane.Start(part.y.strides));
     first_result = Settled(static_cast<T*>(part.x_gradient) + lane.Start(part.x_gradient_strides));
 #pragma unroll
-    for (int h = 0; h < kHeads; ++h) {
+    for (int h = 0; h < Kept<Lane>::kHeads; ++h) {
       float weights[kCount] = {};
       lane.ReadWeights(weights, h);
       for (int i = 0; i < kCount; ++i) {
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
       for (int h = 0; h < kHeads; ++h) {
         sums[2 * h] += lane.SumOf(h, [&](int i) { return x[h][i] * x[h][i]; });
         sums[2 * h + 1] +=
-            lane.SumOf(h, [&](int i) { return u[h][i] * kept.weights[h][i] * x[h][i]; });
+            lane.SumOf(h, [&](int i) { return u[h][i] * kept.WeightsOf(h)[i] * x[h][i]; });
       }
     });
     if (kReadsTables) prefetch();  // Late, so that L2 holds less at a time.
@@ -100,7 +100,7 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
         const float inverse_rms = lane.InverseRms(sums[2 * h]), factor = part.scale * inverse_rms;
         const float mean = lane.Normalises() ? sums[2 * h + 1] * lane.section.inverse_size : 0;
         const float along_x = factor * mean * inverse_rms * inverse_rms;
-        auto& so_far = kept.weight_gradient[h];
+        auto& so_far = kept.GradientOf(h);
         float* const partial =
             !kOnePass && part.weight ? partials.Of(lane, lane.which, h) : nullptr;
         if (partial) Sums::Read(partial, lane.InX(), 1).Widen(so_far);
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
         for (int i = 0; i < kCount; ++i) {
           // Scaling u * weight would keep that in registers.
           const float scaled = factor * u[h][i];
-          values[i] = scaled * kept.weights[h][i] - along_x * x[h][i];
+          values[i] = scaled * kept.WeightsOf(h)[i] - along_x * x[h][i];
           so_far[i] += scaled * x[h][i];
         }
         Data::Rounded(values).Write(Settled(result), lane.InX(), strides.element);
@@ -134,37 +134,57 @@ bool TryLaunch(const NormRotateParams& params, const Scratch& scratch, cudaStrea
   NormPlan plan = Lane::Plan(params, Lane::kOnePass ? sizeof(Kept<Lane>) : 0, mixes_parts);
   if (!plan.Fits() || plan.threads() > most) return false;
   if (!params.HasWeights()) {
-    const LaunchShape shape = plan.StripeForEachStop(kIsWidest<typename Lane::Data>);
+    const LaunchShape shape = plan.StripeForEachStop();
     LaunchKernel(kernel, shape, stream, params, plan.tiling(), Partials{});
     return true;
   }
   const int blocks = BlocksInOneWave(kernel, plan.threads(), plan.SharedBytes());
-  // More threads keep the memory busy by themselves.
-  const bool prefetches = Lane::kMaxThreads <= (kIsWidest<typename Lane::Data> ? 768 : 512);
-  const LaunchShape shape = plan.OneStripe(blocks, prefetches);
+  const LaunchShape shape = plan.OneStripe(blocks);
   const Partials partials = MakePartials(params, plan.tiling(), Lane::kOnePass, scratch, stream);
   LaunchKernel(kernel, shape, stream, params, plan.tiling(), partials);
   SumPartials<typename Lane::T>(params, partials, stream);
   return true;
 }
 
-template <typename T, typename Layout, typename Coefficients, int kThreads>
-using RowsOf = Lane<T, Layout, Coefficients, HeadsFor<T, Layout>(32), kThreads>;
+template <typename T, typename Layout, typename Coefficients, int kThreads, int kBytes = 32,
+          Reach kReach = Reach::kAcrossHeads>
+using RowsOf = Lane<T, Layout, Coefficients, HeadsFor<T, Layout>(kBytes), kThreads, kReach>;
+
+// For heads that are each normalised alone, and so share a weight, which registers can hold.
+template <typename T, typename Layout, typename Coefficients>
+bool TryLaunchWithRegisters(const NormRotateParams& params, const Scratch& scratch,
+                            cudaStream_t stream) {
+  constexpr int kThreads = kMostThreadsWithRegisters;
+  using Short = RowsOf<T, Layout, Coefficients, kThreads, 32, Reach::kOneRow>;
+  using Long = RowsOf<T, Layout, Coefficients, kThreads, 64, Reach::kOneRow>;
+  constexpr bool kHasWidestVectors = kIsWidest<typename Short::Data>;
+  // Where memory is the bound, the fewest loads in flight are fastest. A multiprocessor still needs
+  // a second block, to work while the first waits for its sums.
+  if constexpr (kHasWidestVectors) {
+    if (!MemoryOutrunsInstructions())
+      return TryLaunch<Short>(params, scratch, stream, kThreads / 2);
+  }
+  // Elsewhere long rows save instructions. With the widest tables they would spill, and the
+  // caller's greater number of threads does better.
+  if constexpr (!kHasWidestVectors || !Coefficients::kReadsTables) {
+    if (FillsRows(params, Long::kHeads)) return TryLaunch<Long>(params, scratch, stream);
+  }
+  return false;
+}
 
 template <typename T, typename Layout, typename Coefficients>
 void Launch(const NormRotateParams& params, const Scratch& scratch, cudaStream_t stream) {
-  using Few = RowsOf<T, Layout, Coefficients, kMostThreadsWithRegisters>;
   if constexpr (Layout::kWidth > 1 && !kIsWide<Coefficients>) {
-    if constexpr (kIsWidest<typename Few::Data>) {
-      // A multiprocessor needs a second block, to work while the first waits for its sums.
-      const bool spans_heads =
-          std::any_of(std::begin(params.parts), std::end(params.parts),
-                      [](const Part& x) { return x.norm == Norm::kAcrossHeads; });
-      if (!spans_heads && TryLaunch<Few>(params, scratch, stream, Few::kMaxThreads / 2)) return;
+    const bool spans_heads =
+        std::any_of(std::begin(params.parts), std::end(params.parts),
+                    [](const Part& x) { return x.norm == Norm::kAcrossHeads; });
+    if (!spans_heads && TryLaunchWithRegisters<T, Layout, Coefficients>(params, scratch, stream)) {
+      return;
     }
     if (TryLaunch<RowsOf<T, Layout, Coefficients, 768>>(params, scratch, stream)) return;
     if (TryLaunch<RowsOf<T, Layout, Coefficients, 1024>>(params, scratch, stream)) return;
   } else {
+    using Few = RowsOf<T, Layout, Coefficients, kMostThreadsWithRegisters>;
     if (TryLaunch<Few>(params, scratch, stream)) return;
   }
   if (TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, scratch, stream)) return;
@@ -175,8 +195,8 @@ void Launch(const NormRotateParams& params, const Scratch& scratch, cudaStream_t
 
 void NormRotateBackward(const NormRotateParams& given, const Scratch& scratch,
                         cudaStream_t stream) {
-  const NormRotateParams params = WithLargeGroups(given);
-  WithNormKernel(params, [&](auto data, auto layout, auto coefficients) {
+  WithNormKernel(given, [&](const NormRotateParams& params, auto data, auto layout,
+                            auto coefficients) {
     Launch<typename decltype(data)::Type, decltype(layout), typename decltype(coefficients)::Type>(
         params, scratch, stream);
   });

@@ -56,17 +56,22 @@ struct NormTiling {
 struct LaneNeeds {
   uint32_t width;
   uint32_t heads;
-  uint32_t max_threads;  // Of a block, and of all that share a multiprocessor's registers.
+  uint32_t max_threads;  // That share a multiprocessor's registers.
+  uint32_t max_of_block;
   uint32_t cell_bytes;
   uint32_t own_bytes;  // Of shared memory.
   bool is_one_pass;
   bool mixes_parts;
+  bool is_widest;  // Of the vectors.
 };
 
 class NormPlan {
  public:
   NormPlan(const NormRotateParams& params, const LaneNeeds& needs)
-      : needs_(needs), batches_take_turns_(BatchesShareTables(params)) {
+      : needs_(needs),
+        batches_take_turns_(BatchesShareTables(params)),
+        reads_tables_(params.angles.ReadsTables()),
+        has_own_tables_(reads_tables_ && params.parts[0].heads + params.parts[1].heads == 1) {
     tiling_.tokens = TokenOrder::Of(params, params.seq);
     const bool shares =
         needs.mixes_parts &&
@@ -84,7 +89,7 @@ class NormPlan {
     const auto worth = [](uint32_t threads) { return 1 - 0.3f * threads / 1024; };
     float best = 0;
     for (uint32_t threads = CeilDiv<uint32_t>(least, kWarpThreads) * kWarpThreads;
-         threads <= needs.max_threads && best < worth(threads); threads += kWarpThreads) {
+         threads <= needs.max_of_block && best < worth(threads); threads += kWarpThreads) {
       const float score = Fill(threads) * worth(threads);
       if (score <= best) continue;
       best = score;
@@ -98,21 +103,25 @@ class NormPlan {
   uint32_t threads() const { return threads_; }
   size_t SharedBytes() const { return tiling_.cell_bytes + threads_ * needs_.own_bytes; }
 
-  LaunchShape StripeForEachStop(bool prefetches) {
+  LaunchShape StripeForEachStop() {
     SetStops(std::ceil(std::max(kStripeThreads / threads_, kStripeBlocks) / BlocksPerToken()));
     tiling_.stripe_stops = 1;
     const uint32_t stop_threads = threads_ * tiling_.stripe_blocks.divisor();
-    tiling_.stops_ahead = prefetches ? CeilDiv(kThreadsAhead, stop_threads) : 0;
+    // Narrow vectors have no instructions to spare.
+    const bool prefetches = IsAlone() || (needs_.is_widest && !has_own_tables_);
+    const uint32_t ahead = reads_tables_ ? kThreadsAhead : kThreadsAhead * 3 / 2;
+    tiling_.stops_ahead = prefetches ? CeilDiv(ahead, stop_threads) : 0;
     return Shape();
   }
 
   // Of at most `blocks`, unless one token needs more.
-  LaunchShape OneStripe(int blocks, bool prefetches) {
+  LaunchShape OneStripe(int blocks) {
     const auto has_rows = [](const Section& x) { return x.Rows() > 0; };
     blocks -= std::count_if(tiling_.sections, std::end(tiling_.sections), has_rows) - 1;
     SetStops(blocks / BlocksPerToken());
     tiling_.stripe_stops = tiling_.stops;
-    tiling_.stops_ahead = prefetches;
+    const bool are_few = needs_.max_threads / threads_ * threads_ <= kFewThreads;
+    tiling_.stops_ahead = are_few && (IsAlone() || !has_own_tables_);
     return Shape();
   }
 
@@ -120,6 +129,10 @@ class NormPlan {
   // Enough that it matters little if each section's last block is mostly idle.
   static constexpr uint32_t kStripeBlocks = 16, kStripeThreads = 8192;
   static constexpr uint32_t kLeastSegmentStops = 4;
+  static constexpr uint32_t kFewThreads = 640;  // More on a multiprocessor keep the memory busy.
+
+  // A block with a multiprocessor to itself leaves the memory idle while it computes.
+  bool IsAlone() const { return 2 * threads_ > needs_.max_threads; }
 
   void Add(const NormRotateParams& params, int which, Section& section) {
     const Part& part = params.parts[which];
@@ -208,6 +221,8 @@ class NormPlan {
 
   const LaneNeeds needs_;
   const bool batches_take_turns_;
+  const bool reads_tables_;
+  const bool has_own_tables_;  // No other head shares them, so their loads keep the memory busy.
   const uint32_t max_shared_bytes_ = MaxSharedBytes();
   NormTiling tiling_{};
   uint32_t threads_ = 0;

@@ -13,9 +13,15 @@ namespace fused_rope::cuda {
 // more threads.
 template <typename Lane>
 struct alignas(16) Kept {
-  typename Lane::Values weights;
-  typename Lane::Values weight_gradient;
+  // Heads that are normalised alone share a weight.
+  static constexpr int kHeads = Lane::kMaySpanHeads ? Lane::kHeads : 1;
+  using Values = float[kHeads][Lane::kCount];
+  Values weights;
+  Values weight_gradient;
   float4 padding;  // An odd number of vectors has no bank conflicts.
+
+  __device__ auto& WeightsOf(int h) { return weights[h % kHeads]; }
+  __device__ auto& GradientOf(int h) { return weight_gradient[h % kHeads]; }
 
   __device__ static Kept& Of(uint32_t thread, const NormTiling& tiling) {
     extern __shared__ uint4 shared_memory[];
@@ -39,14 +45,14 @@ struct Partials {
 
 // Adds up the block's sums for one part's weight: over its teams, and over heads that share it.
 template <typename Lane>
-__device__ void StorePartials(const typename Lane::Values& own, const Lane& lane, int part,
+__device__ void StorePartials(const typename Kept<Lane>::Values& own, const Lane& lane, int part,
                               const Partials& partials) {
   const Team& team = lane.team;
   Kept<Lane>& kept = Kept<Lane>::Of(threadIdx.x, lane.tiling);
   auto& sums = kept.weights;  // Those have served.
   __syncthreads();
 #pragma unroll
-  for (int h = 0; h < Lane::kHeads; ++h) {
+  for (int h = 0; h < Kept<Lane>::kHeads; ++h) {
     for (int i = 0; i < Lane::kCount; ++i) sums[h][i] = lane.which == part ? own[h][i] : 0;
   }
 #pragma unroll 1
@@ -55,13 +61,13 @@ __device__ void StorePartials(const typename Lane::Values& own, const Lane& lane
     if (team.number >= teams / 2) continue;
     const Kept<Lane> other = (&kept)[CeilDiv(teams, 2u) * team.size];
 #pragma unroll
-    for (int h = 0; h < Lane::kHeads; ++h) {
+    for (int h = 0; h < Kept<Lane>::kHeads; ++h) {
       for (int i = 0; i < Lane::kCount; ++i) sums[h][i] += other.weights[h][i];
     }
   }
   if (team.number > 0) return;
 #pragma unroll
-  for (int h = Lane::kHeads - 1; h >= 0; --h) {
+  for (int h = Kept<Lane>::kHeads - 1; h >= 0; --h) {
     if (h > 0 && !lane.SpansHeads()) {
       for (int i = 0; i < Lane::kCount; ++i) sums[0][i] += sums[h][i];
     } else if (lane.Holds(h)) {

@@ -1,4 +1,4 @@
-// A thread rotates one slot of a row, which is a few consecutive heads of one operand. It does so
+// A thread rotates one slot of a row, which is a few heads of one operand. It does so
 // once, with no loop. At memory speed a thread has time for only a few hundred instructions, so
 // the host settles all that it can.
 #include "custom_ops/kernels/rotate.h"
@@ -27,6 +27,19 @@ constexpr int kMaxGridZ = 65535;
 constexpr int kStreamedHeads = 8;
 constexpr int64_t kStretchBytes = 8 << 20;  // Read and written, they leave tables in any large L2.
 
+// An operand's heads are dealt out to its rows in turn, so neighbouring rows touch neighbouring
+// memory.
+struct alignas(16) Rows {
+  uint32_t count;
+  uint32_t heads;   // Of the shortest.
+  uint32_t longer;  // The first so many have one more.
+
+  __device__ int HeadsOf(uint32_t row) const { return row < count ? heads + (row < longer) : 0; }
+  __device__ Strides StridesOfRow(Strides x) const {
+    return {x.batch, x.seq, x.head * count, x.element};
+  }
+};
+
 // Blocks are [slots, rows, tokens]. The grid's x has the groups of tokens, and within them those of
 // slots. Groups of rows go where memory has the heads: in x, within each group of tokens, or else
 // in z. Otherwise z has stretches of the sequence, so that all batches read their tables from L2.
@@ -34,6 +47,7 @@ struct Tiling {
   TokenOrder tokens;  // Of one stretch.
   SlotMap slots;
   uint32_t first_row[kMaxOperands];
+  Rows rows[kMaxOperands];
   Divider slot_groups;
   Divider row_groups;
   uint32_t rows_per_z;
@@ -48,12 +62,13 @@ struct Tiling {
   }
 };
 
-template <typename Layout, bool kFromAdjacent, typename Row, typename Coefficients>
-__device__ void RotateRow(Row& row, int heads, const Coefficients& coefficients, bool transposed) {
+template <typename Layout, typename Row, typename Coefficients>
+__device__ void RotateRow(Row& row, int heads, const Coefficients& coefficients, bool transposed,
+                          bool reorders) {
   const auto rotate = [&](auto is_transposed) {
 #pragma unroll
     for (auto& step : row) {
-      RotateSlots<Layout, decltype(is_transposed)::value, kFromAdjacent>(step, coefficients);
+      RotateSlots<Layout, decltype(is_transposed)::value>(step, coefficients, reorders);
       if ((heads -= kHeadsPerStep) <= 0) break;
     }
   };
@@ -82,8 +97,10 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
 
   const int which = (row >= tiling.first_row[1]) + (row >= tiling.first_row[2]);
   const Operand& operand = params.operands[which];
-  const int first_head = (row - tiling.first_row[which]) * kHeads;
-  const int heads_left = in_range ? operand.heads - first_head : 0;
+  const Rows& rows = tiling.rows[which];
+  const uint32_t first_head = row - tiling.first_row[which];
+  const int heads = in_range ? rows.HeadsOf(first_head) : 0;
+  const Strides in_strides = rows.StridesOfRow(operand.in_strides);
   const bool reorders = kMayReorder<Layout, Coefficients> && params.from_adjacent;
   const auto elements_where = [&](bool is_adjacent) {
     return is_adjacent ? tiling.slots.AdjacentElements<Layout>(slot)
@@ -98,7 +115,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   const auto row_of = [&](Token where) {
     return static_cast<const T*>(operand.in) + operand.in_strides.Offset(where, first_head);
   };
-  ForEachHead<kHeads, kWidth>(row_of(token), sources, operand.in_strides, heads_left,
+  ForEachHead<kHeads, kWidth>(row_of(token), sources, in_strides, heads,
                               [&](int h, const T* first, const T* second) {
                                 head(h) = {Load<kWidth>(first), Load<kWidth>(second)};
                               });
@@ -108,8 +125,8 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
     if (tiling.Locate(token_index + tiling.tokens_ahead, params, later)) {
       const T* head = row_of(later) + tiling.slots.Prefetched<Layout>(slot);
 #pragma unroll
-      for (int h = 0; h < kHeads; ++h, head += operand.in_strides.head) {
-        if (h < heads_left) Prefetch(head);
+      for (int h = 0; h < kHeads; ++h, head += in_strides.head) {
+        if (h < heads) Prefetch(head);
       }
       if (rotates && threadIdx.y == 0) Coefficients::Prefetch(params.angles, later, slot);
     }
@@ -118,18 +135,15 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   // After the data's loads, which have further to go.
   Coefficients coefficients;
   if (rotates) coefficients.Fetch(params.angles, token, slot, pairs);
+  // While the loads are in flight. Once they arrive, each instruction delays the stores.
+  const uint2 targets = reorders ? elements_where(params.transposed) : sources;
+  T* out = Settled(static_cast<T*>(operand.out) + operand.out_strides.Offset(token, first_head));
   coefficients.Finish(params.angles, rotates);
-  if (rotates && reorders) {
-    RotateRow<Layout, true>(data, heads_left, coefficients, params.transposed);
-  } else if (rotates) {
-    RotateRow<Layout, false>(data, heads_left, coefficients, params.transposed);
-  }
+  if (rotates) RotateRow<Layout>(data, heads, coefficients, params.transposed, reorders);
 
   // Narrow stores reach memory in a better order if the whole block makes them together.
   if (!kIsWidest<Data>) __syncthreads();
-  const uint2 targets = reorders ? elements_where(params.transposed) : sources;
-  T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, first_head);
-  ForEachHead<kHeads, kWidth>(out, targets, operand.out_strides, heads_left,
+  ForEachHead<kHeads, kWidth>(out, targets, rows.StridesOfRow(operand.out_strides), heads,
                               [&](int h, T* first, T* second) {
                                 Store(first, head(h).first);
                                 Store(second, head(h).second);
@@ -153,7 +167,9 @@ Plan MakePlan(const RotateParams& params, int width, int row_heads, int element_
   int rows = 0;
   for (int i = 0; i < kMaxOperands; ++i) {
     tiling.first_row[i] = rows;
-    rows += CeilDiv(params.operands[i].heads, row_heads);
+    const uint32_t heads = params.operands[i].heads, count = CeilDiv<uint32_t>(heads, row_heads);
+    tiling.rows[i] = count > 0 ? Rows{count, heads / count, heads % count} : Rows{};
+    rows += count;
   }
   const int copied = params.in_place ? 0 : params.head_dim - params.rotary_dim;
   tiling.slots = SlotMap::Of(params.rotary_start, params.rotary_dim, copied, width);

@@ -12,43 +12,61 @@ namespace fused_rope::cuda {
 template <typename Layout, typename Coefficients>
 constexpr bool kMayReorder = Layout::kPairing == Pairing::kHalf && Coefficients::kReadsTables;
 
-// Which elements of a slot of x make its i-th pair.
-template <typename Layout, bool kFromAdjacent>
-__device__ constexpr int2 PairInX(int i) {
-  return kFromAdjacent ? int2{2 * i, 2 * i + 1} : int2{Layout::A(i), Layout::B(i)};
+// Takes a slot's pairs from side by side to one element in each vector, or back. `slot` is a Slot,
+// or the array of its values.
+template <typename Layout, bool kBack, typename AnySlot>
+__device__ void Reorder(AnySlot& slot) {
+  constexpr int kWidth = Layout::kWidth;
+  AccessType<sizeof(slot) / (2 * kWidth)> from[2 * kWidth], to[2 * kWidth];
+  memcpy(from, &slot, sizeof(slot));
+#pragma unroll
+  for (int i = 0; i < 2 * kWidth; ++i) {
+    const int apart = i / 2 + i % 2 * kWidth;
+    to[kBack ? i : apart] = from[kBack ? apart : i];
+  }
+  memcpy(&slot, to, sizeof(slot));
+}
+
+// Calls `rotate` on a slot of several heads, as RotateParams::from_adjacent asks if `reorders`.
+template <typename Layout, bool kTransposed, typename Heads, typename Rotate>
+__device__ void WithReordering(Heads& heads, bool reorders, const Rotate& rotate) {
+  if (kTransposed) rotate();
+  if (reorders) {
+#pragma unroll
+    for (auto& slot : heads) Reorder<Layout, kTransposed>(slot);
+  }
+  if (!kTransposed) rotate();
 }
 
 // Rotates the same slot of several heads.
-template <typename Layout, bool kTransposed, bool kFromAdjacent, typename Real, int kHeads,
-          typename Coefficients>
+template <typename Layout, bool kTransposed, typename Real, int kHeads, typename Coefficients>
 __device__ void RotateValues(Real (&values)[kHeads][2 * Layout::kWidth],
-                             const Coefficients& coefficients) {
-  Real results[kHeads][2 * Layout::kWidth];
+                             const Coefficients& coefficients, bool reorders) {
+  WithReordering<Layout, kTransposed>(values, reorders, [&] {
 #pragma unroll
-  for (int i = 0; i < Layout::kWidth; ++i) {
-    const auto pair = coefficients[i];
-    const int2 in = PairInX<Layout, (kFromAdjacent && !kTransposed)>(i);
-    const int2 out = PairInX<Layout, (kFromAdjacent && kTransposed)>(i);
+    for (int i = 0; i < Layout::kWidth; ++i) {
+      const auto pair = coefficients[i];
 #pragma unroll
-    for (int h = 0; h < kHeads; ++h) {
-      pair.template Rotate<kTransposed>(values[h][in.x], values[h][in.y], results[h][out.x],
-                                        results[h][out.y]);
+      for (auto& head : values) {
+        Real &a = head[Layout::A(i)], &b = head[Layout::B(i)];
+        pair.template Rotate<kTransposed>(a, b, a, b);
+      }
     }
-  }
-  memcpy(values, results, sizeof(values));
+  });
 }
 
 // Likewise in the data's type.
-template <typename Layout, bool kTransposed, bool kFromAdjacent, typename T, int kHeads,
-          typename Coefficients>
+template <typename Layout, bool kTransposed, typename T, int kHeads, typename Coefficients>
 __device__ void RotateSlots(Slot<T, Layout::kWidth> (&slots)[kHeads],
-                            const Coefficients& coefficients) {
-  RealFor<T> values[kHeads][2 * Layout::kWidth];
+                            const Coefficients& coefficients, bool reorders) {
+  WithReordering<Layout, kTransposed>(slots, reorders, [&] {
+    RealFor<T> values[kHeads][2 * Layout::kWidth];
 #pragma unroll
-  for (int h = 0; h < kHeads; ++h) slots[h].Widen(values[h]);
-  RotateValues<Layout, kTransposed, kFromAdjacent>(values, coefficients);
+    for (int h = 0; h < kHeads; ++h) slots[h].Widen(values[h]);
+    RotateValues<Layout, kTransposed>(values, coefficients, false);
 #pragma unroll
-  for (int h = 0; h < kHeads; ++h) slots[h] = Slot<T, Layout::kWidth>::Rounded(values[h]);
+    for (int h = 0; h < kHeads; ++h) slots[h] = Slot<T, Layout::kWidth>::Rounded(values[h]);
+  });
 }
 
 template <typename T, int kWidth>

@@ -44,7 +44,7 @@ constexpr bool kIsWidest = sizeof(AnySlot) == 2 * kMaxAccessBytes;
 constexpr int kHeadsPerStep = 2;
 
 // Calls `body` with the index and the two vectors' addresses of a slot in each of the first `heads`
-// of kHeads consecutive heads. Stepping both addresses is the cheapest way to them.
+// of kHeads evenly spaced heads. Stepping both addresses is the cheapest way to them.
 template <int kHeads, int kWidth, typename T, typename Strides, typename Body>
 __device__ void ForEachHead(T* row, uint2 at, const Strides& strides, int heads, const Body& body) {
   const int64_t step = kWidth == 1 ? strides.element : 1;

@@ -4,7 +4,7 @@ namespace fused_rope::cuda {
 namespace {
 
 template <typename T, typename Tile, bool kOneSpan>
-__global__ void __launch_bounds__(kMaxRowThreads)  // Which leaves each 64 registers.
+__global__ void __launch_bounds__(kMaxBlockThreads)  // Which leaves each 64 registers.
     SoftmaxKernel(const __grid_constant__ SoftmaxParams params,
                   const __grid_constant__ RowTiling tiling) {
   const uint32_t number = tiling.OwnNumber();
@@ -19,10 +19,11 @@ __global__ void __launch_bounds__(kMaxRowThreads)  // Which leaves each 64 regis
   Sums<1> sums;
   uint32_t kept;
   tiling.Walk<kOneSpan>(
-      [&](uint32_t span) {
+      [&](uint32_t span, int step) {
         const Tile tile(span, row.start);
         const auto scores = ReadVisible<T>(params, params.scores, row, tile);
-        kept = tile.Kept(params.dropout, params.seed, row.place);  // While the scores arrive.
+        // While the scores arrive, and only for those that are about to be written.
+        if (step >= 0) kept = tile.Kept(params.dropout, params.seed, row.place);
         exponentials.Compute(params, row, tile, scores);
       },
       [&] {
@@ -47,7 +48,7 @@ void Softmax(const SoftmaxParams& params, cudaStream_t stream) {
   WithSoftmaxKernel(params, [&](auto tag, auto tile) {
     using T = typename decltype(tag)::Type;
     using Tile = typename decltype(tile)::Type;
-    const auto [tiling, shape] = SoftmaxLaunch::Of<Tile>(params, kMaxRowThreads);
+    const auto [tiling, shape] = SoftmaxLaunch::Of<Tile>(params, kMaxBlockThreads);
     const auto kernel =
         tiling.spans == 1 ? SoftmaxKernel<T, Tile, true> : SoftmaxKernel<T, Tile, false>;
     LaunchKernel(kernel, shape, stream, params, tiling);

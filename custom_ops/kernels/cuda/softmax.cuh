@@ -185,6 +185,7 @@ struct RowTiling {
 
   // Calls `read` on every span, then `finish`, then `write` on every span. It goes back the way it
   // came, so the last span is still in registers and those before it are the likeliest to be in L2.
+  // `read` also gets the step: negative on the way there, 0 at the last span, and then positive.
   template <bool kOneSpan, typename Read, typename Add, typename Finish, typename Write>
   __device__ void Walk(const Read& read, const Add& add, const Finish& finish,
                        const Write& write) const {
@@ -192,7 +193,7 @@ struct RowTiling {
 #pragma unroll 1
     for (int step = -last; step <= last; ++step) {
       const uint32_t span = last - abs(step);
-      read(span);
+      read(span, step);
       if (step <= 0) add();
       if (step == 0) finish();
       if (step >= 0) write(span);

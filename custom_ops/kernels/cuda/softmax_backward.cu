@@ -16,11 +16,13 @@ struct RowSummary {
 template <typename T, typename Tile>
 class Terms {
  public:
-  __device__ void Read(const SoftmaxParams& params, const Row& row, const Tile& tile) {
-    const uint64_t seed = *params.saved_seed;
+  // `draw` gives the dropout bits, once the loads are in flight.
+  template <typename Draw>
+  __device__ void Read(const SoftmaxParams& params, const Row& row, const Tile& tile,
+                       const Draw& draw) {
     const auto scores = ReadVisible<T>(params, params.scores, row, tile);
     gradient_ = ReadVisible<T>(params, params.gradient, row, tile);
-    const uint32_t kept = tile.Kept(params.dropout, seed, row.place);
+    const uint32_t kept = draw();
     exponentials_.Compute(params, row, tile, scores);
 #pragma unroll
     for (int v = 0; v < kTileVectors; ++v) {
@@ -54,6 +56,17 @@ class Terms {
 
 constexpr int kMaxThreads = 768;  // Which leaves each 80 registers.
 
+// The first spans of a long row keep their dropout bits for the way back. A block has one such row.
+template <typename Draw>
+__device__ uint32_t DrawnOnce(uint32_t span, int step, const Draw& draw) {
+  constexpr int kSpans = 8;
+  __shared__ uint32_t drawn[kSpans][kMaxThreads];
+  if (span < kSpans && step > 0) return drawn[span][threadIdx.x];
+  const uint32_t kept = draw();
+  if (span < kSpans) drawn[span][threadIdx.x] = kept;
+  return kept;
+}
+
 template <typename T, typename Tile, bool kOneSpan>
 __global__ void __launch_bounds__(kMaxThreads)
     ScoresKernel(const __grid_constant__ SoftmaxParams params,
@@ -69,7 +82,13 @@ __global__ void __launch_bounds__(kMaxThreads)
   Sums<2> sums;
   RowSummary summary;
   tiling.Walk<kOneSpan>(
-      [&](uint32_t span) { terms.Read(params, row, Tile(span, row.start)); },
+      [&](uint32_t span, int step) {
+        const Tile tile(span, row.start);
+        const uint64_t seed = *params.saved_seed;
+        const auto draw = [&] { return tile.Kept(params.dropout, seed, row.place); };
+        terms.Read(params, row, tile,
+                   [&] { return kOneSpan ? draw() : DrawnOnce(span, step, draw); });
+      },
       [&] { kOneSpan ? void(sums = terms.Sum()) : sums.Add(terms.Sum()); },
       [&] {
         sums.AddOverRow();
@@ -107,12 +126,14 @@ __global__ void __launch_bounds__(kMaskThreads)
   const uint32_t begin = blockIdx.y * tiling.run_length;
 
   AwaitEarlierKernels();
+  const uint64_t seed = *params.saved_seed;
   float sums[Tile::kKeys] = {};
   for (uint32_t n = begin; n < min(begin + tiling.run_length, tiling.sharers.count); ++n) {
     const RowIndex index = first + tiling.sharers.Locate(n);
     const RowSummary summary = summaries[RowNumber(index, params.extents)];
     Terms<T, Tile> terms;
-    terms.Read(params, Row::At(params, index, exists), tile);
+    const Row row = Row::At(params, index, exists);
+    terms.Read(params, row, tile, [&] { return tile.Kept(params.dropout, seed, row.place); });
     const auto gradients = terms.Gradients(summary, params.dropout.boost);
 #pragma unroll
     for (int i = 0; i < Tile::kKeys; ++i) sums[i] += gradients(i);

@@ -12,7 +12,6 @@
 
 namespace fused_rope::cuda {
 
-constexpr int kMaxRowThreads = 1024;
 constexpr int kTileVectors = 4;
 
 template <int kVectorWidth, bool kRagged>
@@ -100,7 +99,7 @@ class Tile {
 
     // A draw's keys lie in several threads. So the span's draws meet, a byte each, after the last
     // one of the span before. The byte after them is read, and none of its bits is used.
-    __shared__ uint8_t of_rows[kMaxRowThreads * kDraws + 2 * kMaxTeams];
+    __shared__ uint8_t of_rows[kMaxBlockThreads * kDraws + 2 * kMaxTeams];
     uint8_t* const draws = of_rows + threadIdx.y * (blockDim.x * kDraws + 2) + 1;
     __syncthreads();
 #pragma unroll

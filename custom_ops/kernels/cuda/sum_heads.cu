@@ -50,8 +50,7 @@ __global__ void __launch_bounds__(kBlockThreads)
   }
   coefficients.Finish(params.angles, true);
   const bool reorders = kMayReorder<Layout, Coefficients> && params.from_adjacent;
-  reorders ? RotateValues<Layout, true, true>(row, coefficients)
-           : RotateValues<Layout, true, false>(row, coefficients);
+  RotateValues<Layout, true>(row, coefficients, reorders);
   T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, 0);
   Data::Rounded(sums).Write(out, reorders ? slots.AdjacentElements<Layout>(slot) : elements,
                             operand.out_strides.element);

@@ -36,18 +36,6 @@ __device__ void StorePair(const TableGradientParams& params, Token row, uint32_t
   params.Store<Entry>(row, pair, sums, [](Entry* to, Real sum) { *to = static_cast<Entry>(sum); });
 }
 
-// Adds the head's terms to `sums`, and turns `gradient` into that of x.
-template <typename Layout, bool kFromAdjacent, typename Data, typename Real, typename Coefficients>
-__device__ void TakeHead(const Data& x, Data (&gradient)[1], const Coefficients& coefficients,
-                         PairSums<Real> (&sums)[Layout::kWidth]) {
-#pragma unroll
-  for (int i = 0; i < Layout::kWidth; ++i) {
-    const int2 in_x = PairInX<Layout, kFromAdjacent>(i);
-    sums[i].Add(x[in_x.x], x[in_x.y], gradient[0][Layout::A(i)], gradient[0][Layout::B(i)]);
-  }
-  RotateSlots<Layout, true, kFromAdjacent>(gradient, coefficients);
-}
-
 template <typename T, typename Layout, typename Coefficients>
 __global__ void __launch_bounds__(kBlockThreads)
     GradientsKernel(const __grid_constant__ TableGradientParams params,
@@ -86,9 +74,14 @@ __global__ void __launch_bounds__(kBlockThreads)
     Data gradient[1] = {Data::Read(in, in_out, operand.in_strides.element)};
     if (rotates) {
       const T* from = static_cast<const T*>(params.x[which]) + x_strides.Offset(token, head);
-      const Data x = Data::Read(from, in_x, x_strides.element);
-      reorders ? TakeHead<Layout, true>(x, gradient, coefficients, sums)
-               : TakeHead<Layout, false>(x, gradient, coefficients, sums);
+      Data x = Data::Read(from, in_x, x_strides.element);
+      if (reorders) Reorder<Layout, false>(x);
+#pragma unroll
+      for (int pair = 0; pair < Layout::kWidth; ++pair) {
+        const int a = Layout::A(pair), b = Layout::B(pair);
+        sums[pair].Add(x[a], x[b], gradient[0][a], gradient[0][b]);
+      }
+      RotateSlots<Layout, true>(gradient, coefficients, reorders);
     }
     T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, head);
     gradient[0].Write(out, in_x, operand.out_strides.element);

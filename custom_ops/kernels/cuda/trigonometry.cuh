@@ -39,9 +39,8 @@ __device__ inline double3 FirstThreeAxes(const Positions& positions, Token token
 }
 
 template <typename T>
-__device__ PairCoefficients<RealFor<T>> Turning(double radians, const Angles& angles) {
+__device__ PairCoefficients<RealFor<T>> Turning(double turns, const Angles& angles) {
   using Real = RealFor<T>;
-  const double turns = radians * kTurnsPerRadian;
   const Real fraction = turns - rint(turns);
   Real cos, sin;
   if constexpr (sizeof(T) == 2) {  // Off by 5e-7 at most: a thousandth of the data's rounding.
@@ -85,26 +84,26 @@ __device__ void WithComputedAngles(const Angles& angles, Token token, uint32_t p
       for (int axis = 3; axis < positions.axes; ++axis) {
         radians += positions.RealAt(token, axis) * column[int64_t{axis} * pairs];
       }
-      return Turning<T>(radians, angles);
+      return Turning<T>(radians * kTurnsPerRadian, angles);
     });
     return;
   }
-  if (angles.source == AngleSource::kBase) {
-    const double position = positions.RealAt(token);
-    const Angles& lists = kListsThroughL1 ? ThroughL1(angles) : angles;
-    uint32_t known = ~0u;
-    double of_octet;
-    use([&](uint32_t pair) {
-      const uint32_t octet = pair / kOctet, listed = octet % kListedOctets;
-      if (kListsThroughL1 || octet != known) of_octet = position * lists.octet_starts[listed];
-      known = octet;
-      double radians = of_octet * lists.first_octet[pair % kOctet];
-      if (listed != octet) radians *= exp2((octet - listed) * kOctet * angles.log2_ratio);
-      return Turning<T>(radians, angles);
-    });
-  } else if (angles.source == AngleSource::kFrequencies) {
-    const double position = positions.RealAt(token);
-    use([&](uint32_t pair) { return Turning<T>(position * angles.frequencies[pair], angles); });
+  if (!angles.ReadsTables()) {
+    const double turns = positions.RealAt(token) * kTurnsPerRadian;  // At a frequency of 1.
+    if (angles.source == AngleSource::kFrequencies) {
+      use([&](uint32_t pair) { return Turning<T>(turns * angles.frequencies[pair], angles); });
+    } else if (pairs > kListedOctets * kOctet) {
+      use([&](uint32_t pair) {
+        return Turning<T>(turns * exp2(pair * angles.log2_ratio), angles);
+      });
+    } else {
+      const Angles& lists = kListsThroughL1 ? ThroughL1(angles) : angles;
+      use([&](uint32_t pair) {
+        const double frequency =
+            lists.octet_starts[pair / kOctet] * lists.first_octet[pair % kOctet];
+        return Turning<T>(turns * frequency, angles);
+      });
+    }
   } else if (const int64_t position = positions.At(token); !angles.HasRow(position)) {
     use([](uint32_t) { return Pair{NAN, NAN, NAN, NAN}; });
   } else {
@@ -113,8 +112,8 @@ __device__ void WithComputedAngles(const Angles& angles, Token token, uint32_t p
     use([&](uint32_t pair) {
       const uint2 columns = SlotLayout<1, kPairing>::Columns(pair, pairs);
       const auto radians = Slot<Real, 1>::Read(row, columns, table.column_stride);
-      const Pair a = Turning<T>(radians[0], angles);
-      const Pair b = radians[1] == radians[0] ? a : Turning<T>(radians[1], angles);
+      const auto turning = [&](int i) { return Turning<T>(radians[i] * kTurnsPerRadian, angles); };
+      const Pair a = turning(0), b = radians[1] == radians[0] ? a : turning(1);
       return Pair{a.cos_a, a.sin_a, b.cos_b, b.sin_b};
     });
   }

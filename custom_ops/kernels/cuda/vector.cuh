@@ -29,12 +29,10 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector {
     for (int i = 0; i < kWidth; ++i) elements[i] = static_cast<T>(-(*this)[i]);
   }
 
-  // Each of `half`'s elements twice in a row.
-  __device__ static Vector Doubled(const Vector<T, CeilDiv(kWidth, 2)>& half) {
-    Vector result;
+  // From a, b, c, d to a, a, b, b.
+  __device__ void DoubleFirstHalf() {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) result.elements[i] = half.elements[i / 2];
-    return result;
+    for (int i = kWidth - 1; i > 0; --i) elements[i] = elements[i / 2];
   }
 
   // Zeroes each element for whose index `keeps` is false.
@@ -71,17 +69,11 @@ struct alignas(kVectorAlignment<T, kWidth>) Vector<T, kWidth, true> {
     for (uint32_t& word : words) word ^= 0x80008000u;
   }
 
-  __device__ static Vector Doubled(const Vector<T, kWidth / 2>& half) {
-    Vector result;
+  __device__ void DoubleFirstHalf() {
 #pragma unroll
-    for (int i = 0; i < kWidth / 2; ++i) {
-      if constexpr (kWidth == 2) {
-        result.words[i] = __byte_perm(BitCast<uint16_t>(half), 0, 0x1010);
-      } else {
-        result.words[i] = __byte_perm(half.words[i / 2], 0, i % 2 ? 0x3232 : 0x1010);
-      }
+    for (int i = kWidth / 2 - 1; i >= 0; --i) {
+      words[i] = __byte_perm(words[i / 2], 0, i % 2 ? 0x3232 : 0x1010);
     }
-    return result;
   }
 
   template <typename Keeps>
