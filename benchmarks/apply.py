@@ -166,12 +166,11 @@ def _chain(case: Case, *inputs: Any) -> list[Any]:
 
 def _add_torch(row: Row, case: Case, name: str, chain: Callable[..., Any], traffic: int) -> None:
     count = len(case.heads)
-    inputs, gradients = case.inputs(torch_gpu.random), case.inputs(torch_gpu.random)[:count]
+
+    def make() -> tuple[list[Any], list[Any]]:
+        return case.inputs(torch_gpu.random), case.inputs(torch_gpu.random)[:count]
+
+    inputs = case.inputs(torch_gpu.random)
     expected = [case.oracle(inputs).forward(case.last_token(x)) for x in inputs[:count]]
     case.check(name, chain(*inputs), expected)
-    row.peers[name] = torch_gpu.time_steps(lambda _: chain(*inputs), traffic)
-
-    leaves = [x.requires_grad_() for x in inputs[: count + 2 * case.learned]]
-    row.peers[f"{name} backward"] = torch_gpu.time_backward(
-        chain(*inputs), leaves, gradients, traffic
-    )
+    row.peers |= torch_gpu.time_both_ways(name, chain, make, count + 2 * case.learned, traffic)

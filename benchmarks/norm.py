@@ -53,7 +53,10 @@ def _torch_norm(x: Any, weight: Any) -> Any:
 
 
 def measure_rms_norm_rope(
-    shape: tuple[int, int, int], out_dtype: str = DTYPE, with_torch: bool = False
+    shape: tuple[int, int, int],
+    out_dtype: str = DTYPE,
+    with_torch: bool = False,
+    pairing: str = "adjacent",
 ) -> Row:
     tokens, heads, width = shape
     # A Paddle without the dtype runs the same kernel, and calls its output uint8.
@@ -65,7 +68,7 @@ def measure_rms_norm_rope(
 
     def forward(i: int, x: Tensor, weight: Tensor) -> list[Tensor]:
         cos, sin = sets[i % len(sets)][2:]
-        return [rms_norm_rope(x, cos, sin, weight, out_dtype=out_dtype)]
+        return [rms_norm_rope(x, cos, sin, weight, pairing=pairing, out_dtype=out_dtype)]
 
     def step(i: int) -> list[Tensor]:
         return forward(i, *sets[i % len(sets)][:2])
@@ -75,7 +78,7 @@ def measure_rms_norm_rope(
         return (
             _last(inputs[0], heads, width),
             oracle.RmsNorm(weight, EPS),
-            oracle.Rotation(cos, sin, "adjacent"),
+            oracle.Rotation(cos, sin, pairing),
         )
 
     def check(name: str, inputs: Sequence[Any], out: Any) -> None:
@@ -90,7 +93,7 @@ def measure_rms_norm_rope(
     row = Row(
         "norm",
         label,
-        f"rms_norm_rope to {out_dtype}",
+        f"rms_norm_rope to {out_dtype}" + ", half" * (pairing == "half"),
         gpu.time_steps(step, traffic),
         gpu.time_copy(traffic),
     )
@@ -114,9 +117,8 @@ def measure_rms_norm_rope(
     target = getattr(torch, out_dtype)
 
     def whole(x: Any, weight: Any, cos: Any, sin: Any) -> Any:
-        y = _torch_norm(x, weight)
-        turned = torch.stack([-y[..., 1::2], y[..., ::2]], -1).flatten(-2)
-        return (y * cos + turned * sin).clamp(-448, 448).to(target)
+        y = torch_gpu.rotated(_torch_norm(x, weight), cos, sin, pairing)
+        return y.clamp(-448, 448).to(target)
 
     def rotation_alone(i: int) -> object:
         x, _, cos, sin = sets[i % len(sets)]

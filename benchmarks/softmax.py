@@ -105,22 +105,18 @@ def _add_torch(row: Row, case: Case, name: str, prepare: Callable[[Any], Any]) -
         x = torch.where(mask, x, -math.inf) if case.mask == "boolean" else x + mask
         return torch.dropout(x.softmax(-1), P, True)
 
-    function = prepare(unfused)
-    x, g = (torch_gpu.random(case.shape, DTYPE) for _ in range(2))
-    leaf, sizes = x.detach().requires_grad_(), []
+    def make() -> tuple[list[Any], list[Any]]:
+        return [torch_gpu.random(case.shape, DTYPE)], [torch_gpu.random(case.shape, DTYPE)]
+
+    function, ((x,), (g,)), sizes = prepare(unfused), make(), []
 
     def note(saved: Any) -> Any:
         sizes.append(saved.nbytes)
         return saved
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        out = function(leaf)
-
-    def backward(_: int) -> Any:
-        return torch.autograd.grad(out, leaf, g, retain_graph=True)[0]
-
-    case.check(name, x, g, (out, backward(0)), (case.last_rows(out) != 0) / (1 - P))
+        out = function(x.requires_grad_())
+    (of_x,) = torch.autograd.grad(out, x, g, retain_graph=True)
+    case.check(name, x, g, (out, of_x), (case.last_rows(out) != 0) / (1 - P))
     row.saved_bytes[name] = sum(sizes)
-    stream = torch.cuda.current_stream().cuda_stream
-    row.peers[name] = torch_gpu.time_steps(lambda _: function(x), 2 * case.size)
-    row.peers[f"{name} backward"] = gpu.time_queued(backward, 3 * case.size, stream)
+    row.peers |= torch_gpu.time_both_ways(name, function, make, 1, 2 * case.size)

@@ -179,13 +179,10 @@ def measure(case: QkNorm | Mla, with_torch: bool = False) -> Row:
 def _add_torch(
     row: Row, case: QkNorm | Mla, name: str, chain: Callable[..., Any], traffic: int
 ) -> None:
-    inputs, gradients = (
-        [torch_gpu.random(x, DTYPE) for x in shapes]
-        for shapes in (case.input_shapes(), case.output_shapes())
-    )
+    def make() -> tuple[list[Any], list[Any]]:
+        inputs = [torch_gpu.random(x, DTYPE) for x in case.input_shapes()]
+        return inputs, [torch_gpu.random(x, DTYPE) for x in case.output_shapes()]
+
+    inputs, gradients = make()
     _check(name, chain(*inputs), case.expected(_last_token(inputs), _last_token(gradients))[0])
-    row.peers[name] = torch_gpu.time_steps(lambda _: chain(*inputs), traffic)
-    leaves = [x.requires_grad_() for x in inputs[:-2]]
-    row.peers[f"{name} backward"] = torch_gpu.time_backward(
-        chain(*inputs), leaves, gradients, traffic
-    )
+    row.peers |= torch_gpu.time_both_ways(name, chain, make, len(inputs) - 2, traffic)

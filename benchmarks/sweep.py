@@ -56,10 +56,9 @@ def _rotation(rng: random.Random, with_torch: bool, is_aligned: bool) -> Row:
 def _norm(rng: random.Random, with_torch: bool) -> Row:
     op, head_dim = rng.choice(["wide", "packed", "each", "across"]), _between(rng, 32, 512, 8)
     if op == "wide":
-        width = _between(rng, 512, 16384, 8)
-        return norm.measure_rms_norm_rope(
-            (math.ceil(ELEMENTS / width), 1, width), with_torch=with_torch
-        )
+        width, pairing = _between(rng, 512, 16384, 8), rng.choice(["half", "adjacent"])
+        sizes = math.ceil(ELEMENTS / width), 1, width
+        return norm.measure_rms_norm_rope(sizes, with_torch=with_torch, pairing=pairing)
     if op == "packed":
         return norm.measure_split_qkv(_shape(rng, head_dim), with_torch)
     shape = _shape(rng, head_dim, min(128, 16384 // head_dim) if op == "across" else 128)

@@ -47,16 +47,31 @@ def time_steps(step: gpu.Step, traffic: int) -> Timing:
     return timing
 
 
-def time_backward(
-    outputs: Sequence[Any], leaves: Sequence[Any], gradients: Sequence[Any], traffic: int
-) -> Timing:
+def time_both_ways(
+    name: str,
+    chain: Callable[..., Any],
+    make: Callable[[], tuple[Sequence[Any], Sequence[Any]]],
+    variables: int,
+    traffic: int,
+) -> dict[str, Timing]:
+    """Forward and backward, taking turns with as many sets as the ops do, so that none is cached.
+
+    `make` gives inputs, of which the first `variables` get gradients, and those of the outputs.
+    """
     import torch
 
-    return gpu.time_queued(
-        lambda _: torch.autograd.grad(outputs, leaves, gradients, retain_graph=True),
+    sets = [make() for _ in range(gpu.input_sets(traffic))]
+    forward = time_steps(lambda i: chain(*sets[i % len(sets)][0]), traffic)
+    graphs = []
+    for inputs, gradients in sets:
+        leaves = [x.requires_grad_() for x in inputs[:variables]]
+        graphs.append((chain(*inputs), leaves, gradients))
+    backward = gpu.time_queued(
+        lambda i: torch.autograd.grad(*graphs[i % len(sets)], retain_graph=True),
         traffic,
         torch.cuda.current_stream().cuda_stream,
     )
+    return {name: forward, f"{name} backward": backward}
 
 
 def rotated(x: Any, cos: Any, sin: Any, pairing: str) -> Any:

@@ -102,6 +102,7 @@ struct NormRotateParams {
   int rotary_dim;
 
   bool SeqIsOutermost() const { return parts[0].x_strides.seq > parts[0].x_strides.batch; }
+  bool HasLoneHead() const { return parts[0].heads + parts[1].heads == 1; }
   bool HasWeights() const { return parts[0].weight || parts[1].weight; }
 
   // The partial sums of both weights' gradients lie side by side.

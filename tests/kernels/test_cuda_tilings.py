@@ -21,6 +21,13 @@ def test_tables_shared_by_batches_that_are_walked_in_uneven_stretches(rng, with_
     assert_close(out, Rotation(cos[ids], sin[ids], "adjacent").forward(x))
 
 
+@pytest.mark.parametrize(("batch", "heads"), [(1, 33), (3, 17), (19, 1)])
+def test_tables_shared_by_streams_that_are_walked_in_uneven_stretches(rng, batch, heads):
+    x, tables = sample(rng, (batch, heads, 2503, 128)), sample(rng, (2, 1, 2503, 128))
+    out, _ = apply_rotary_pos_emb(tensor(x), None, *map(tensor, tables))
+    assert_close(out, Applied(*tables[:, :, None], "half").forward(x))
+
+
 @pytest.mark.parametrize("heads", [1, 9, 13, 66])
 def test_heads_as_streams_in_groups_of_any_size(rng, heads):
     x = sample(rng, (2, 37, heads, 64))
@@ -64,6 +71,21 @@ def test_tiles_in_shared_memory(rng, layout, in_place, tokens, heads, dim, width
     rotation = Rotation.by_base(7 + np.arange(tokens[1]), width, pairing, start=start)
     for out, x in zip(outputs, data, strict=True):
         assert_close(out, in_layout(rotation.forward(x), layout))
+
+
+@pytest.mark.parametrize("table_dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize(("dim", "width"), [(6, 2), (34, 34), (302, 270)])
+def test_a_tile_reads_ahead_only_the_rows_that_tables_have(rng, table_dtype, dim, width):
+    x, (cos, sin) = (
+        sample(rng, (3, 1301, 3, dim), "bfloat16"),
+        sample(rng, (2, 9, width), table_dtype),
+    )
+    ids = rng.choice([*range(9), -1, 9, 2**40], (3, 1301))
+    tables = (tensor(table, table_dtype) for table in (sin, cos))
+    out = rope(tensor(x, "bfloat16"), None, None, *tables, tensor(ids, "int64"), False)[0]
+    expected = Rotation(cos[ids % 9], sin[ids % 9], "half").forward(x)
+    expected[ids != ids % 9, :, :width] = np.nan
+    assert_close(out, expected)
 
 
 @pytest.mark.parametrize("in_place", [False, True])

@@ -60,6 +60,14 @@ def test_float32_tables_and_weight_and_no_eps(device, rng, dtype, width, weighte
     check(rng, (7, width), (7, width), dtype, others="float32", weighted=weighted, eps=0)
 
 
+@pytest.mark.parametrize("wide_tables", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("width", [12, 24, 1640, 3068, 6136, 6152, 8184, 8200])
+def test_rows_of_one_head_whose_halves_end_within_a_vector(device, rng, width, dtype, wide_tables):
+    others = "float32" if wide_tables else dtype
+    check(rng, (37, width), (37, width), dtype, others=others, pairing="half")
+
+
 @pytest.mark.parametrize("shared", list(itertools.product([False, True], repeat=4)), ids=str)
 def test_every_way_to_broadcast(device, rng, shared):
     shape = (2, 3, 4, 5)

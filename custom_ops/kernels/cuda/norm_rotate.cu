@@ -144,6 +144,11 @@ template <typename T, typename Layout, typename Coefficients>
 bool TryLaunchShortRows(const NormRotateParams& params, cudaStream_t stream) {
   constexpr int kHeads = HeadsFor<T, Layout>(32), kThreads = kIsWide<Coefficients> ? 768 : 1024;
   constexpr bool kHasWiderTables = sizeof(Coefficients) > 2 * sizeof(Slot<T, Layout::kWidth>);
+  // A lone head of narrow vectors gives a thread so few bytes that it takes yet more threads.
+  if constexpr (kHeads > 1 && Coefficients::kReadsTables) {
+    using Lone = Lane<T, Layout, Coefficients, 1, kHasWiderTables ? 1024 : 1536>;
+    if (params.HasLoneHead()) return TryLaunch<Lone>(params, stream);
+  }
   if constexpr (!kHasWiderTables) {
     if (TryLaunch<Lane<T, Layout, Coefficients, kHeads, kLeanThreads>>(params, stream)) return true;
   }

@@ -69,9 +69,10 @@ class NormPlan {
  public:
   NormPlan(const NormRotateParams& params, const LaneNeeds& needs)
       : needs_(needs),
+        group_heads_(params.parts[0].heads_per_group),
         batches_take_turns_(BatchesShareTables(params)),
         reads_tables_(params.angles.ReadsTables()),
-        has_own_tables_(reads_tables_ && params.parts[0].heads + params.parts[1].heads == 1) {
+        has_own_tables_(reads_tables_ && params.HasLoneHead()) {
     tiling_.tokens = TokenOrder::Of(params, params.seq);
     const bool shares =
         needs.mixes_parts &&
@@ -107,8 +108,7 @@ class NormPlan {
     SetStops(std::ceil(std::max(kStripeThreads / threads_, kStripeBlocks) / BlocksPerToken()));
     tiling_.stripe_stops = 1;
     const uint32_t stop_threads = threads_ * tiling_.stripe_blocks.divisor();
-    // Narrow vectors have no instructions to spare.
-    const bool prefetches = IsAlone() || (needs_.is_widest && !has_own_tables_);
+    const bool prefetches = IsAlone() || (!has_own_tables_ && IsWorthPrefetching());
     const uint32_t ahead = reads_tables_ ? kThreadsAhead : kThreadsAhead * 3 / 2;
     tiling_.stops_ahead = prefetches ? CeilDiv(ahead, stop_threads) : 0;
     return Shape();
@@ -133,6 +133,15 @@ class NormPlan {
 
   // A block with a multiprocessor to itself leaves the memory idle while it computes.
   bool IsAlone() const { return 2 * threads_ > needs_.max_threads; }
+
+  // Not where a warp's requests scatter over many short heads. Narrow vectors have the instructions
+  // to spare only in long rows, on a card that waits for its memory.
+  bool IsWorthPrefetching() const {
+    constexpr uint32_t kLeastSlots = 4, kManyHeads = 16, kLeastNarrowSlots = 11, kLongRow = 4;
+    const uint32_t slots = tiling_.sections[0].slots.count;
+    if (needs_.is_widest) return slots >= kLeastSlots || group_heads_ < kManyHeads;
+    return slots >= kLeastNarrowSlots && needs_.heads >= kLongRow && !MemoryOutrunsInstructions();
+  }
 
   void Add(const NormRotateParams& params, int which, Section& section) {
     const Part& part = params.parts[which];
@@ -220,6 +229,7 @@ class NormPlan {
   }
 
   const LaneNeeds needs_;
+  const uint32_t group_heads_;
   const bool batches_take_turns_;
   const bool reads_tables_;
   const bool has_own_tables_;  // No other head shares them, so their loads keep the memory busy.

@@ -22,7 +22,7 @@ constexpr int kHeadsPerRow = std::min<int>(4 * kMaxAccessBytes / sizeof(Data), 8
 // within a sector. Elsewhere it costs up to a quarter.
 bool IsWorthPrefetching(uint32_t slots) { return slots >= (slots % 2 ? 11 : 4); }
 
-constexpr int kMaxGridZ = 65535;
+constexpr int kMaxGridYZ = 65535;
 // Where each head is a stream through memory: more at once slow it, and fewer repeat the angles.
 constexpr int kStreamedHeads = 8;
 constexpr int64_t kStretchBytes = 8 << 20;  // Read and written, they leave tables in any large L2.
@@ -30,6 +30,7 @@ constexpr int64_t kStretchBytes = 8 << 20;  // Read and written, they leave tabl
 // An operand's heads are dealt out to its rows in turn, so neighbouring rows touch neighbouring
 // memory.
 struct alignas(16) Rows {
+  uint32_t first;  // Counted through the operands.
   uint32_t count;
   uint32_t heads;   // Of the shortest.
   uint32_t longer;  // The first so many have one more.
@@ -42,15 +43,14 @@ struct alignas(16) Rows {
 
 // Blocks are [slots, rows, tokens]. The grid's x has the groups of tokens, and within them those of
 // slots. Groups of rows go where memory has the heads: in x, within each group of tokens, or else
-// in z. Otherwise z has stretches of the sequence, so that all batches read their tables from L2.
+// in y. z has stretches of the sequence, short enough that all who share tables find them in L2.
 struct Tiling {
   TokenOrder tokens;  // Of one stretch.
   SlotMap slots;
-  uint32_t first_row[kMaxOperands];
   Rows rows[kMaxOperands];
   Divider slot_groups;
   Divider row_groups;
-  uint32_t rows_per_z;
+  uint32_t rows_per_y;
   uint32_t tokens_per_z;
   uint32_t tokens_ahead;  // Of the prefetch, if there is one.
 
@@ -89,16 +89,16 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   const uint32_t slot = tiling.slot_groups.Remainder(blockIdx.x) * blockDim.x + threadIdx.x;
   const uint32_t block = tiling.slot_groups.Quotient(blockIdx.x);
   const uint32_t row = tiling.row_groups.Remainder(block) * blockDim.y + threadIdx.y +
-                       blockIdx.z * tiling.rows_per_z;
+                       blockIdx.y * tiling.rows_per_y;
   const uint32_t token_index = tiling.row_groups.Quotient(block) * blockDim.z + threadIdx.z;
   Token token;
   const bool in_range = tiling.Locate(token_index, params, token) && slot < tiling.slots.count;
   const bool rotates = in_range && slot < tiling.slots.rotated;
 
-  const int which = (row >= tiling.first_row[1]) + (row >= tiling.first_row[2]);
+  const int which = (row >= tiling.rows[1].first) + (row >= tiling.rows[2].first);
   const Operand& operand = params.operands[which];
   const Rows& rows = tiling.rows[which];
-  const uint32_t first_head = row - tiling.first_row[which];
+  const uint32_t first_head = row - rows.first;
   const int heads = in_range ? rows.HeadsOf(first_head) : 0;
   const Strides in_strides = rows.StridesOfRow(operand.in_strides);
   const bool reorders = kMayReorder<Layout, Coefficients> && params.from_adjacent;
@@ -109,7 +109,11 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
   const uint2 sources = elements_where(reorders && !params.transposed);
   const uint32_t pairs = tiling.slots.pairs;
 
+  // The data's loads have further to go, but narrow ones are so many that tables should not wait.
+  constexpr bool kFetchesFirst = Coefficients::kReadsTables && !kIsWidest<Data>;
+  Coefficients coefficients;
   AwaitEarlierKernels();
+  if (kFetchesFirst && rotates) coefficients.Fetch(params.angles, token, slot, pairs);
   Data data[kHeads / kHeadsPerStep][kHeadsPerStep];
   const auto head = [&](int h) -> Data& { return data[h / kHeadsPerStep][h % kHeadsPerStep]; };
   const auto row_of = [&](Token where) {
@@ -132,9 +136,7 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
     }
   }
 
-  // After the data's loads, which have further to go.
-  Coefficients coefficients;
-  if (rotates) coefficients.Fetch(params.angles, token, slot, pairs);
+  if (!kFetchesFirst && rotates) coefficients.Fetch(params.angles, token, slot, pairs);
   // While the loads are in flight. Once they arrive, each instruction delays the stores.
   const uint2 targets = reorders ? elements_where(params.transposed) : sources;
   T* out = Settled(static_cast<T*>(operand.out) + operand.out_strides.Offset(token, first_head));
@@ -156,19 +158,21 @@ struct Plan {
   dim3 block;
 };
 
-int CountStretches(const RotateParams& params, int element_bytes) {
-  if (!BatchesShareTables(params)) return 1;
-  const int64_t tokens = CeilDiv(kStretchBytes, params.TokenBytes(element_bytes));
-  return std::min<int64_t>(CeilDiv(params.seq, tokens), kMaxGridZ);
+// `passes` groups of rows go through the tokens, one after another.
+int CountStretches(const RotateParams& params, int passes, int element_bytes) {
+  const bool passes_share_tables = passes > 1 && params.angles.ReadsTables();
+  if (!passes_share_tables && !BatchesShareTables(params)) return 1;
+  const int64_t tokens = CeilDiv(kStretchBytes * passes, params.TokenBytes(element_bytes));
+  return std::min<int64_t>(CeilDiv(params.seq, tokens), kMaxGridYZ);
 }
 
 Plan MakePlan(const RotateParams& params, int width, int row_heads, int element_bytes) {
   Tiling tiling;
   int rows = 0;
   for (int i = 0; i < kMaxOperands; ++i) {
-    tiling.first_row[i] = rows;
     const uint32_t heads = params.operands[i].heads, count = CeilDiv<uint32_t>(heads, row_heads);
-    tiling.rows[i] = count > 0 ? Rows{count, heads / count, heads % count} : Rows{};
+    const uint32_t first = rows;
+    tiling.rows[i] = count > 0 ? Rows{first, count, heads / count, heads % count} : Rows{first};
     rows += count;
   }
   const int copied = params.in_place ? 0 : params.head_dim - params.rotary_dim;
@@ -177,26 +181,27 @@ Plan MakePlan(const RotateParams& params, int width, int row_heads, int element_
   // Groups of equal size, so that no block is mostly idle.
   const int slot_groups = CeilDiv<int>(tiling.slots.count, kBlockThreads);
   const int x = CeilDiv<int>(tiling.slots.count, slot_groups);
-  const bool heads_are_outermost = params.HeadsAreOutermost() && rows <= kMaxGridZ;
+  const bool heads_are_outermost = params.HeadsAreOutermost() && rows <= kMaxGridYZ;
   const int y =
       CeilDiv(rows, std::max(CeilDiv(rows, kBlockThreads / x),
                              heads_are_outermost ? rows / CeilDiv(kStreamedHeads, row_heads) : 1));
   const int row_groups = CeilDiv(rows, y);
   const int z = std::min(kBlockThreads / (x * y), kMaxBlockTokens);
 
-  const int grid_z = heads_are_outermost ? row_groups : CountStretches(params, element_bytes);
   const int inner_groups = heads_are_outermost ? 1 : row_groups;
-  const int64_t stretch = heads_are_outermost ? params.seq : CeilDiv<int64_t>(params.seq, grid_z);
+  const int passes = row_groups / inner_groups;
+  const int stretches = CountStretches(params, passes, element_bytes);
+  const int64_t stretch = CeilDiv<int64_t>(params.seq, stretches);
   tiling.tokens = TokenOrder::Of(params, stretch);
   tiling.slot_groups = Divider(slot_groups);
   tiling.row_groups = Divider(inner_groups);
-  tiling.rows_per_z = heads_are_outermost ? y : 0;
-  tiling.tokens_per_z = heads_are_outermost ? 0 : stretch;
+  tiling.rows_per_y = y;
+  tiling.tokens_per_z = stretch;
   const bool prefetches = IsWorthPrefetching(tiling.slots.rotated);
   tiling.tokens_ahead = prefetches ? kThreadsAhead / (x * y * inner_groups * slot_groups) : 0;
   const int64_t blocks = CeilDiv<int64_t>(tiling.tokens.count, z) * inner_groups * slot_groups;
   if (blocks > INT32_MAX) throw std::length_error("the tensors are too large for one launch");
-  return {tiling, dim3(blocks, 1, grid_z), dim3(x, y, z)};
+  return {tiling, dim3(blocks, passes, stretches), dim3(x, y, z)};
 }
 
 // A lone head has no others to share its angles with. If batches have the same, they are its

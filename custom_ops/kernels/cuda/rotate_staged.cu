@@ -115,6 +115,33 @@ struct Share {
   }
 };
 
+// Brings what the tile's angles are made from into L1, which a prefetch does not reach. Returns
+// bits of it, which the caller must use, or the compiler drops the loads.
+template <typename Coefficients>
+__device__ int TouchAngles(const Angles& angles, const StagedTiling& tiling,
+                           const StagedTile& tile) {
+  int bits = 0;
+  // From the last thread down, as the first warps start the copies.
+#pragma unroll 1
+  for (uint32_t n = kBlockThreads - 1 - threadIdx.x; n < tile.tokens * tiling.touches.divisor();
+       n += kBlockThreads) {
+    const Token token = tiling.tokens.Locate(tile.first_token + tiling.touches.Quotient(n));
+    const uint32_t touch = tiling.touches.Remainder(n);
+    if constexpr (Coefficients::kReadsTables) {
+      using Bits = AccessType<sizeof(typename Coefficients::Entry)>;
+      const uint32_t column =
+          min(touch * uint32_t{kSectorBytes / sizeof(Bits)}, tiling.last_column);
+      const int64_t row = angles.positions.At(token);
+      if (!angles.HasRow(row)) continue;
+      bits |=
+          RowOf<Bits>(angles.cos, token, row)[column] | RowOf<Bits>(angles.sin, token, row)[column];
+    } else {
+      bits |= angles.positions.At(token, touch);
+    }
+  }
+  return bits;
+}
+
 // As WithComputedAngles, for tables whose columns are contiguous.
 template <typename Entry, typename Layout, typename Use>
 __device__ void WithTables(const Angles& angles, Token token, uint32_t pairs, const Use& use) {
@@ -195,10 +222,14 @@ __global__ void __launch_bounds__(kBlockThreads, 10)  // Which leaves each threa
     if (const uint32_t later = blockIdx.x + kTilesAhead; later < gridDim.x) {
       Share::Of(params, tiling, tiling.TileOf(later), warp).Prefetch(tiling.runs[warp]);
     }
+  }
+  const bool touches = Coefficients::kReadsTables || params.angles.positions.ids;
+  const int touched = touches ? TouchAngles<Coefficients>(params.angles, tiling, tile) : 0;
+  if (moves) {
     loads[warp].Await();
     __pipeline_wait_prior(0);
   }
-  __syncthreads();
+  __syncthreads_or(touched);
 
   const uint32_t first = tiling.head_threads.Quotient(tiling.pair_threads.Quotient(threadIdx.x));
   const uint32_t pairs = params.rotary_dim / 2u;

@@ -13,6 +13,7 @@ namespace fused_rope::cuda {
 using StagedElement = uint16_t;
 constexpr int kPerWord = sizeof(uint32_t) / sizeof(StagedElement);
 constexpr int kPerVector = sizeof(uint4) / sizeof(StagedElement);
+constexpr int kSectorBytes = 32;
 
 // An operand's share of a tile is contiguous runs: one for each head, or else for each token.
 struct Runs {
@@ -63,6 +64,10 @@ struct StagedTiling {
   Divider pair_threads, head_threads;
   uint32_t token_threads;
 
+  // Of a token's angles: each sector of a table's row, or else its id on each axis.
+  Divider touches;
+  uint32_t last_column;
+
   __device__ StagedTile TileOf(uint32_t block) const {
     const uint32_t outer = head_groups.Quotient(block), tile = inner_segments.Quotient(outer);
     const uint32_t segment = inner_segments.Remainder(outer) + segment_tiles.Quotient(tile);
@@ -83,6 +88,7 @@ struct StagedTiling {
     }
     if (!tiling.CutTiles(params)) return std::nullopt;
     tiling.ShareOut(params.rotary_dim / 2);
+    tiling.CountTouches(params.angles, params.rotary_dim);
     return tiling;
   }
 
@@ -134,6 +140,13 @@ struct StagedTiling {
     pair_threads = Divider(x);
     head_threads = Divider(y);
     token_threads = kBlockThreads / (x * y);
+  }
+
+  void CountTouches(const Angles& angles, uint32_t rotary_dim) {
+    last_column = (rotary_dim >> angles.per_pair) - 1;
+    const uint32_t entry_bytes = angles.tables_are_wide ? sizeof(float) : sizeof(StagedElement);
+    const uint32_t sectors = CeilDiv<uint32_t>(last_column * entry_bytes, kSectorBytes) + 1;
+    touches = Divider(angles.source == AngleSource::kCosSin ? sectors : angles.positions.axes);
   }
 };
 
