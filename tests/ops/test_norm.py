@@ -68,6 +68,12 @@ def test_rows_of_one_head_whose_halves_end_within_a_vector(device, rng, width, d
     check(rng, (37, width), (37, width), dtype, others=others, pairing="half")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1500, 1640), (300, 7400), (300, 14200)], ids=str)
+def test_a_block_takes_several_such_rows_in_turn(rng, shape):
+    check(rng, shape, shape, "bfloat16", pairing="half")
+
+
 @pytest.mark.parametrize("shared", list(itertools.product([False, True], repeat=4)), ids=str)
 def test_every_way_to_broadcast(device, rng, shared):
     shape = (2, 3, 4, 5)

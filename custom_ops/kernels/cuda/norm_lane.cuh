@@ -82,6 +82,18 @@ class Lane {
     }
   }
 
+  // Back again, so that what `read` got in the last pass need not be read twice.
+  template <typename Read, typename Body>
+  __device__ void ForEachPassBack(const Read& read, const Body& body) {
+#pragma unroll 1
+    for (uint32_t pass = kOnePass ? 0 : section.passes - 1;;) {
+      body();
+      if (pass-- == 0) return;
+      Enter(pass);
+      read();
+    }
+  }
+
   __device__ bool Normalises() const { return part.norm != Norm::kNone; }
   __device__ bool SpansHeads() const { return kMaySpanHeads && section.spans_heads; }
   __device__ bool Holds(int h) const { return h < heads_; }

@@ -139,17 +139,14 @@ bool TryLaunch(const NormRotateParams& params, cudaStream_t stream) {
   return true;
 }
 
+template <typename T, typename Layout, typename Coefficients>
+constexpr bool kHasWiderTables = sizeof(Coefficients) > 2 * sizeof(Slot<T, Layout::kWidth>);
+
 // Heads that do not exist have no use for their registers, which can serve more threads.
 template <typename T, typename Layout, typename Coefficients>
 bool TryLaunchShortRows(const NormRotateParams& params, cudaStream_t stream) {
   constexpr int kHeads = HeadsFor<T, Layout>(32), kThreads = kIsWide<Coefficients> ? 768 : 1024;
-  constexpr bool kHasWiderTables = sizeof(Coefficients) > 2 * sizeof(Slot<T, Layout::kWidth>);
-  // A lone head of narrow vectors gives a thread so few bytes that it takes yet more threads.
-  if constexpr (kHeads > 1 && Coefficients::kReadsTables) {
-    using Lone = Lane<T, Layout, Coefficients, 1, kHasWiderTables ? 1024 : 1536>;
-    if (params.HasLoneHead()) return TryLaunch<Lone>(params, stream);
-  }
-  if constexpr (!kHasWiderTables) {
+  if constexpr (!kHasWiderTables<T, Layout, Coefficients>) {
     if (TryLaunch<Lane<T, Layout, Coefficients, kHeads, kLeanThreads>>(params, stream)) return true;
   }
   if constexpr (Coefficients::kReadsTables) {  // In practice only rms_norm_rope outgrows those.
@@ -160,15 +157,26 @@ bool TryLaunchShortRows(const NormRotateParams& params, cudaStream_t stream) {
 
 // Each instance has the most threads with which it does not spill, as that costs several percent.
 template <typename T, typename Layout, typename Coefficients>
-void Launch(const NormRotateParams& params, cudaStream_t stream) {
+bool TryLaunchOnePass(const NormRotateParams& params, cudaStream_t stream) {
+  if constexpr (kHasLoneLane<T, Layout, Coefficients>) {
+    constexpr int kLoneThreads = kHasWiderTables<T, Layout, Coefficients> ? 1024 : 1536;
+    using Lone = Lane<T, Layout, Coefficients, 1, kLoneThreads>;
+    // One that outgrows it is faster in several passes than in rows that are mostly empty.
+    if (params.HasLoneHead()) return TryLaunch<Lone>(params, stream);
+  }
   constexpr int kHeads = HeadsFor<T, Layout>(64);
   constexpr int kThreads = kIsLight<Coefficients> ? 896 : kIsWide<Coefficients> ? 512 : 768;
   if constexpr (Layout::kWidth > 1) {
     if (!FillsRows(params, kHeads) && TryLaunchShortRows<T, Layout, Coefficients>(params, stream)) {
-      return;
+      return true;
     }
   }
-  if (TryLaunch<Lane<T, Layout, Coefficients, kHeads, kThreads>>(params, stream)) return;
+  return TryLaunch<Lane<T, Layout, Coefficients, kHeads, kThreads>>(params, stream);
+}
+
+template <typename T, typename Layout, typename Coefficients>
+void Launch(const NormRotateParams& params, cudaStream_t stream) {
+  if (TryLaunchOnePass<T, Layout, Coefficients>(params, stream)) return;
   if (TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, stream)) return;
   throw std::logic_error("no block of the norm fits this GPU");
 }

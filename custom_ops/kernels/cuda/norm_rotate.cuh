@@ -13,8 +13,14 @@ constexpr int HeadsFor(int bytes) {
   return std::min<int>(bytes / sizeof(Slot<T, Layout::kWidth>), bytes / 16);
 }
 
+// A lone head of narrow vectors gives a thread so few bytes that it takes more threads, in an
+// instance of its own. In practice that is rms_norm_rope, so only tables have one.
 template <typename T, typename Layout, typename Coefficients>
-using MultipassLane = Lane<T, Layout, Coefficients, 1, 512, Reach::kSeveralPasses>;
+constexpr bool kHasLoneLane = Layout::kWidth > 1 &&
+                              HeadsFor<T, Layout>(32) > 1 && Coefficients::kReadsTables;
+
+template <typename T, typename Layout, typename Coefficients, int kThreads = 512>
+using MultipassLane = Lane<T, Layout, Coefficients, 1, kThreads, Reach::kSeveralPasses>;
 
 // The more registers coefficients take, the fewer threads there can be. Computed ones are light,
 // and float32 tables beside the widest 16-bit vectors are wide.

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
   Lane lane(params, tiling);
   const Part& part = lane.part;
   Kept<Lane> in_registers;
-  Kept<Lane>& kept = Lane::kMaxThreads > kMostThreadsWithRegisters
+  Kept<Lane>& kept = kOnePass && Lane::kMaxThreads > kMostThreadsWithRegisters
                          ? Kept<Lane>::Of(threadIdx.x, tiling)
                          : in_registers;
 
@@ -90,8 +90,7 @@ __global__ void __launch_bounds__(Lane::kMaxThreads)
     if (kReadsTables) prefetch();  // Late, so that L2 holds less at a time.
     lane.Sum(sums, step);
 
-    lane.ForEachPass([&] {
-      if (!kOnePass) read();
+    lane.ForEachPassBack(read, [&] {
       const GroupedStrides& strides = part.x_gradient_strides;
       T* result = first_result + strides.OfToken(visit.token);
 #pragma unroll
@@ -174,6 +173,11 @@ bool TryLaunchWithRegisters(const NormRotateParams& params, const Scratch& scrat
 
 template <typename T, typename Layout, typename Coefficients>
 void Launch(const NormRotateParams& params, const Scratch& scratch, cudaStream_t stream) {
+  constexpr bool kHasLone = kHasLoneLane<T, Layout, Coefficients>;
+  if constexpr (kHasLone) {
+    using Lone = Lane<T, Layout, Coefficients, 1, 1024>;
+    if (params.HasLoneHead() && TryLaunch<Lone>(params, scratch, stream)) return;
+  }
   if constexpr (Layout::kWidth > 1 && !kIsWide<Coefficients>) {
     const bool spans_heads =
         std::any_of(std::begin(params.parts), std::end(params.parts),
@@ -187,7 +191,8 @@ void Launch(const NormRotateParams& params, const Scratch& scratch, cudaStream_t
     using Few = RowsOf<T, Layout, Coefficients, kMostThreadsWithRegisters>;
     if (TryLaunch<Few>(params, scratch, stream)) return;
   }
-  if (TryLaunch<MultipassLane<T, Layout, Coefficients>>(params, scratch, stream)) return;
+  using Multipass = MultipassLane<T, Layout, Coefficients, kHasLone ? 768 : 512>;
+  if (TryLaunch<Multipass>(params, scratch, stream)) return;
   throw std::logic_error("no block of the norm's backward fits this GPU");
 }
 

@@ -120,7 +120,8 @@ class NormPlan {
     blocks -= std::count_if(tiling_.sections, std::end(tiling_.sections), has_rows) - 1;
     SetStops(blocks / BlocksPerToken());
     tiling_.stripe_stops = tiling_.stops;
-    const bool are_few = needs_.max_threads / threads_ * threads_ <= kFewThreads;
+    const bool hold_little = needs_.heads == 1 && !needs_.is_widest;
+    const bool are_few = hold_little || needs_.max_threads / threads_ * threads_ <= kFewThreads;
     tiling_.stops_ahead = are_few && (IsAlone() || !has_own_tables_);
     return Shape();
   }
