@@ -108,7 +108,8 @@ def _add_torch(row: Row, case: Case, name: str, prepare: Callable[[Any], Any]) -
     def make() -> tuple[list[Any], list[Any]]:
         return [torch_gpu.random(case.shape, DTYPE)], [torch_gpu.random(case.shape, DTYPE)]
 
-    function, ((x,), (g,)), sizes = prepare(unfused), make(), []
+    function, sizes = prepare(unfused), []
+    (x,), (g,) = make()
 
     def note(saved: Any) -> Any:
         sizes.append(saved.nbytes)

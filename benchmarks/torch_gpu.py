@@ -54,7 +54,7 @@ def time_both_ways(
     variables: int,
     traffic: int,
 ) -> dict[str, Timing]:
-    """Forward and backward, taking turns with as many sets as the ops do, so that none is cached.
+    """Forward and backward, taking turns with several sets of inputs, so that none is cached.
 
     `make` gives inputs, of which the first `variables` get gradients, and those of the outputs.
     """
