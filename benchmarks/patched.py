@@ -16,7 +16,7 @@ from benchmarks import apply, gpu, model_code
 from benchmarks.host import Call, time_in_turns
 from benchmarks.results import Job, Row, Timing
 from fused_rope_paddle import patch
-from fused_rope_paddle.patching import replacement
+from fused_rope_paddle._patching import replacement
 from tests.support.oracle import Applied
 
 LAYERS, PATCHED = 28, "patched, "

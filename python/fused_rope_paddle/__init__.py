@@ -7,6 +7,7 @@ if not _self_check_is_starting():
     # First, to explain a Paddle that is missing or has changed.
     from . import _build_info, apex  # noqa: F401
     from ._compat import static_gradients as _static_gradients
+    from ._patching import Patch, patch
     from .attention import SelfMultiheadAttention
     from .functional import (
         apply_rotary_pos_emb,
@@ -16,7 +17,6 @@ if not _self_check_is_starting():
     from .layer import RotaryEmbedding
     from .mla import split_mla_kv
     from .norm import rms_norm_rope
-    from .patching import Patch, patch
     from .positions import grid_positions, packed_positions, zigzag_positions
     from .softmax import masked_softmax_dropout
 

@@ -10,6 +10,8 @@ from typing import TypeGuard
 import numpy as np
 import paddle
 
+MAX_HEAD_DIM = 2**22
+
 _LONG_DTYPE_NAMES = {
     "fp16": "float16",
     "bf16": "bfloat16",

@@ -12,16 +12,15 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from . import _pickles
-from ._arguments import require_integer, require_positive
+from ._arguments import MAX_HEAD_DIM, require_integer, require_positive
 from ._compat.to_static import eager_only, untranslated
-from ._layer_settings import DEFAULT_BASE, FrozenDict, checked_settings
-from ._models.config import arguments_from_config
-from ._models.rotation import MAX_HEAD_DIM
-from ._models.scaling import Floats, geometric
+from ._configs.config import arguments_from_config
 from ._ops.dispatch import Inputs, Op
-from ._ops.layer import LayerOps, Positions, from_arguments
 from ._ops.norm import given_weights, out_dtype_attribute
+from ._rope import migration
+from ._rope.ops import LayerOps, Positions, from_arguments
+from ._rope.scaling import Floats, geometric
+from ._rope.settings import DEFAULT_BASE, FrozenDict, checked_settings
 
 _SETTABLE = (
     "head_dim",
@@ -332,7 +331,7 @@ class RotaryEmbedding(paddle.nn.Layer):
         self._configure(ops)
         self.__dict__[name] = getattr(ops.settings, name)
 
-    def __getstate__(self) -> _pickles.State:
+    def __getstate__(self) -> migration.State:
         ops = self._ops
         state = dict(vars(self))
         if type(self).__setstate__ is not RotaryEmbedding.__setstate__:
@@ -340,9 +339,9 @@ class RotaryEmbedding(paddle.nn.Layer):
         if isinstance(state.get("scaling"), FrozenDict):
             del state["scaling"]
         state["_ops"] = ops.settings.as_arguments()
-        return _pickles.without_paddles_defaults(state)
+        return migration.without_paddles_defaults(state)
 
-    def __setstate__(self, state: _pickles.State) -> None:
+    def __setstate__(self, state: migration.State) -> None:
         with paddle.utils.unique_name.guard():  # A copy keeps its name, and uses up no other.
             paddle.nn.Layer.__init__(self)
         self.__dict__.update(state)
@@ -354,7 +353,7 @@ class RotaryEmbedding(paddle.nn.Layer):
         """Only a pickle of 0.1 lacks them. Its class may have a __setstate__ that skips ours."""
         if "_source" not in vars(self):
             raise AttributeError("RotaryEmbedding.__init__ has not been called")
-        ops = from_arguments(_pickles.migrated(self.__dict__))
+        ops = from_arguments(migration.migrated(self.__dict__))
         self._configure(ops)
         return ops
 

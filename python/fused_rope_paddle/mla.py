@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from paddle import Tensor
 
-from ._arguments import require_choice, require_integer
+from ._arguments import MAX_HEAD_DIM, require_choice, require_integer
 from ._compat.to_static import untranslated
-from ._models.rotation import MAX_HEAD_DIM
 from ._ops.dispatch import Op, made_once
 from ._ops.rotation import PAIRINGS
 

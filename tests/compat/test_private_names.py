@@ -58,7 +58,9 @@ def private_names_in(path):
 def test_all_are_listed_here_and_used_nowhere_else():
     inside = set(FOLDER.glob("_compat/*.py"))
     assert {name for path in inside for name in private_names_in(path)} == {*OWNERS}
-    for path in set(FOLDER.rglob("*.py")) - inside - {FOLDER / "_pickles.py"}:  # Those are ours.
+    for path in (
+        set(FOLDER.rglob("*.py")) - inside - {FOLDER / "_rope/migration.py"}
+    ):  # Those are ours.
         assert not [*private_names_in(path)], path
         assert not INNER_MODULES.search(path.read_text()), path
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fused_rope_paddle._models.families import FAMILIES
+from fused_rope_paddle._configs.families import FAMILIES
 from tests.models.checks import FULL, SLIDING, assert_rotates, from_config
 from tests.models.configs import model
 from tests.support.oracle import frequencies

@@ -9,7 +9,7 @@ import paddle
 
 import fused_rope_paddle
 from fused_rope_paddle._arguments import is_tensor
-from fused_rope_paddle.patching.recipes import Recipe
+from fused_rope_paddle._patching.recipes import Recipe
 from tests.support.helpers import dtype_of, sample, tensor, values
 
 

@@ -15,8 +15,8 @@ import paddle
 import pytest
 
 import fused_rope_paddle
-from fused_rope_paddle.patching import judging
-from fused_rope_paddle.patching.recipes import Recipe
+from fused_rope_paddle._patching import judging
+from fused_rope_paddle._patching.recipes import Recipe
 from tests.patching import rotations
 from tests.patching.rotations import quarter_turn, turn, turn_neighbours
 from tests.patching.support import (
@@ -227,7 +227,7 @@ def test_nor_into_a_cuda_graph(rng):
     with fused_rope_paddle.patch(model := Layers()):
         model(*args)
         with (
-            mock.patch("fused_rope_paddle.patching.sharing.is_capturing", return_value=True),
+            mock.patch("fused_rope_paddle._patching.sharing.is_capturing", return_value=True),
             mock.patch.object(
                 Recipe, "tables_in", autospec=True, side_effect=Recipe.tables_in
             ) as spy,

@@ -28,14 +28,14 @@ def keeps_order(model, rng, monkeypatch, *more):
     """It also checks that the patch changes no result."""
     args = *tensors(rng, (2, 7, 6, 16), (2, 7, 6, 16), (2, 7, 16), (2, 7, 16)), *more
     expected, strides = results(model, *args), []
-    rotate = fused_rope_paddle.patching.recipes.Recipe.packed
+    rotate = fused_rope_paddle._patching.recipes.Recipe.packed
 
     def spy(recipe, outputs):
         strides.append(outputs[0].strides)
         return rotate(recipe, outputs)
 
     with fused_rope_paddle.patch(model) as patch, monkeypatch.context() as context:
-        context.setattr(fused_rope_paddle.patching.recipes.Recipe, "packed", spy)
+        context.setattr(fused_rope_paddle._patching.recipes.Recipe, "packed", spy)
         assert_same(results(model, *args), expected)
     assert totals(patch) == (1, 0)
     return strides == [args[0].transpose([0, 2, 1, 3]).strides]

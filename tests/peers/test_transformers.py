@@ -80,6 +80,6 @@ def test_proportional_scaling(rng):
 def test_no_scaling_type_is_missing():
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-    from fused_rope_paddle._models.scaling import _SCHEMES
+    from fused_rope_paddle._rope.scaling import _SCHEMES
 
     assert ROPE_INIT_FUNCTIONS.keys() <= _SCHEMES.keys()

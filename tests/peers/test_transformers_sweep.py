@@ -10,9 +10,9 @@ import warnings
 import pytest
 
 from fused_rope_paddle import RotaryEmbedding
-from fused_rope_paddle._models.config import arguments_from_config
-from fused_rope_paddle._models.family import UNKNOWN
-from fused_rope_paddle._models.model_types import family_of
+from fused_rope_paddle._configs.config import arguments_from_config
+from fused_rope_paddle._configs.family import UNKNOWN
+from fused_rope_paddle._configs.model_types import family_of
 from tests.peers.scores import REASON, gives_the_same_scores
 
 pytest.importorskip("torch", reason=REASON)

@@ -7,6 +7,7 @@ import re
 import reprlib
 from collections.abc import Callable, Iterator, Mapping
 
+from .._rope.scaling import UNSCALED_KEYS, unread_keys
 from .axes import InBlocks
 from .family import UNKNOWN, Family
 from .keys import (
@@ -14,7 +15,7 @@ from .keys import (
     OTHER_SPELLINGS,
     ROPE_DICTS,
     SHARE,
-    Settings,
+    Entries,
     flag,
     positive,
     suggests_rope,
@@ -23,8 +24,6 @@ from .keys import (
 from .layers import INDEX_LISTS, KIND_KEYS, LAYER_LISTS, SWITCH_LISTS
 from .model_types import ALIBI_SWITCHES, EMBEDDING_TYPES, ROPE_SWITCHES
 from .rope_dicts import TOP_LEVEL_YARN, RopeDicts
-from .rotation import UNSCALED_KEYS
-from .scaling import unread_keys
 from .schedules import USUAL_KEYS
 
 _APPLIED = {
@@ -68,14 +67,14 @@ _SAY_ADJACENT = ("rope_interleaved", "rotary_interleaved", "rotary_emb_interleav
 class Reading:
     """What from_config was given, and what it made of that."""
 
-    enclosing: list[Settings]
-    given: Settings  # The language model's config as it came, less its nulls.
-    config: Settings  # With the usual spellings and the type's defaults.
+    enclosing: list[Entries]
+    given: Entries  # The language model's config as it came, less its nulls.
+    config: Entries  # With the usual spellings and the type's defaults.
     family: Family
     dicts: RopeDicts
-    rope: Settings  # That of the chosen layers.
-    overrides: Settings
-    arguments: Settings
+    rope: Entries  # That of the chosen layers.
+    overrides: Entries
+    arguments: Entries
 
 
 def unapplied_keys(reading: Reading) -> list[str]:
@@ -113,7 +112,7 @@ def _is_neutral(key: str, value: object) -> bool:
     return isinstance(value, (str, int, float)) and value in _NEUTRAL.get(key, ())
 
 
-def _is_borne_out(key: str, value: object, arguments: Settings) -> bool:
+def _is_borne_out(key: str, value: object, arguments: Entries) -> bool:
     """Whether the key only describes what the layer does anyway."""
     if key in EMBEDDING_TYPES:
         return value == "rope_gptj" and arguments["pairing"] == "adjacent"

@@ -20,14 +20,14 @@ from .._arguments import (
 from .._compat.amp import without_amp
 from .._compat.context_parallel import may_be_split
 from .._compat.to_static import extent
-from .._layer_settings import Settings, checked_settings
-from .append_kv import AppendKv
-from .dispatch import Attributes, made_once
+from .._ops.append_kv import AppendKv
+from .._ops.dispatch import Attributes, made_once
+from .._ops.in_place import RotationInPlace
+from .._ops.norm import SplitQkv, norm_attributes, weight_attributes, with_qk_norm
+from .._ops.rotation import Rotation, seq_dim
+from .._ops.token_order import check_positions, is_split_by_fleet
 from .frequencies import Frequencies
-from .in_place import RotationInPlace
-from .norm import SplitQkv, norm_attributes, weight_attributes, with_qk_norm
-from .rotation import Rotation, seq_dim
-from .token_order import check_positions, is_split_by_fleet
+from .settings import Settings, checked_settings
 
 Positions: TypeAlias = int | Tensor | None
 

@@ -9,10 +9,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ._arguments import is_tensor, require_choice, require_finite, require_integer, require_positive
-from ._models.rotation import MAX_HEAD_DIM, UNSCALED_KEYS
-from ._models.scaling import Spectrum, make_spectrum, scheme_of, unread_keys
-from ._ops.rotation import LAYOUTS, PAIRINGS
+from .._arguments import (
+    MAX_HEAD_DIM,
+    is_tensor,
+    require_choice,
+    require_finite,
+    require_integer,
+    require_positive,
+)
+from .._ops.rotation import LAYOUTS, PAIRINGS
+from .scaling import UNSCALED_KEYS, Spectrum, make_spectrum, scheme_of, unread_keys
 
 DEFAULT_BASE = 10000.0
 _MAX_AXES = 64

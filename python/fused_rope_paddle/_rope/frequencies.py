@@ -9,8 +9,8 @@ import paddle
 from paddle import Tensor
 
 from .._compat.constants import from_numpy
-from .._models.scaling import Spectrum, geometric
-from .constant import constant
+from .._ops.constant import constant
+from .scaling import Spectrum, geometric
 
 
 class Frequencies:

@@ -8,7 +8,7 @@ from typing import Any
 
 from .._arguments import require_flag, require_integer, require_positive
 
-Settings = dict[str, Any]
+Entries = dict[str, Any]  # A config, a dict within one, or arguments of the layer.
 
 BASE = "rope_theta"
 SHARE = "partial_rotary_factor"
@@ -45,31 +45,31 @@ def is_null(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value)
 
 
-def without_nulls(settings: Mapping[str, Any]) -> Settings:
+def without_nulls(settings: Mapping[str, Any]) -> Entries:
     return {key: value for key, value in settings.items() if not is_null(value)}
 
 
-def required(settings: Settings, key: str) -> Any:
+def required(settings: Entries, key: str) -> Any:
     if is_null(settings.get(key)):
         raise ValueError(f"config must have the key {key!r}, which is missing or null")
     return settings[key]
 
 
-def integer(settings: Settings, key: str, least: int = 1, most: int = 2**31 - 1) -> int:
+def integer(settings: Entries, key: str, least: int = 1, most: int = 2**31 - 1) -> int:
     value = required(settings, key)
     whole = isinstance(value, float) and value.is_integer()
     return require_integer(f"config[{key!r}]", int(value) if whole else value, least, most)
 
 
-def positive(settings: Settings, key: str) -> float:
+def positive(settings: Entries, key: str) -> float:
     return require_positive(f"config[{key!r}]", required(settings, key))
 
 
-def flag(settings: Settings, key: str, default: bool = False) -> bool:
+def flag(settings: Entries, key: str, default: bool = False) -> bool:
     return require_flag(f"config[{key!r}]", settings.get(key, default))
 
 
-def listed(settings: Settings, key: str) -> list[Any]:
+def listed(settings: Entries, key: str) -> list[Any]:
     """An absent list is empty."""
     value = settings.get(key, [])
     if not isinstance(value, Sequence) or isinstance(value, str):
@@ -77,13 +77,13 @@ def listed(settings: Settings, key: str) -> list[Any]:
     return list(value)
 
 
-def counts(config: Settings, key: str) -> list[int]:
+def counts(config: Entries, key: str) -> list[int]:
     """A list of whole numbers from 0."""
     entries = [int(x) if isinstance(x, float) and x % 1 == 0 else x for x in listed(config, key)]
     return [require_integer(f"each of config[{key!r}]", entry, 0) for entry in entries]
 
 
-def nested(settings: Settings, key: str) -> Settings:
+def nested(settings: Entries, key: str) -> Entries:
     """An absent dict is empty."""
     value = settings.get(key, {})
     if not isinstance(value, Mapping):

@@ -5,7 +5,7 @@ These apply when a config has no `layer_types`. `patterns` has the parts that th
 
 from __future__ import annotations
 
-from .keys import CROSS, DEPTH, FULL, INDEXED, LINEAR, SLIDING, Settings, counts, integer, listed
+from .keys import CROSS, DEPTH, FULL, INDEXED, LINEAR, SLIDING, Entries, counts, integer, listed
 from .patterns import (
     Pattern,
     Schedule,
@@ -25,31 +25,31 @@ _CONV = "conv"
 _SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
 
 
-def _exaone(config: Settings, count: int) -> list[str]:
+def _exaone(config: Entries, count: int) -> list[str]:
     return window_pattern(4)(config, count) if "sliding_window" in config else [FULL] * count
 
 
-def _cohere_moe(config: Settings, count: int) -> list[str]:
+def _cohere_moe(config: Entries, count: int) -> list[str]:
     """The dense layers come first, and have a period of their own."""
     dense = min(integer(config, "first_k_dense_replace", 0), count)
     prefix = every(1, "prefix_dense_sliding_window_pattern")(config, dense)
     return prefix + window_pattern(4)(config, count - dense)
 
 
-def _ling(config: Settings, count: int) -> list[str]:
+def _ling(config: Entries, count: int) -> list[str]:
     """Layers after the last whole group are all full."""
     group = integer({"layer_group_size": 6} | config, "layer_group_size")
     grouped = count - count % group if DEPTH in config else count
     return every(group, usual=LINEAR)(config, grouped) + [FULL] * (count - grouped)
 
 
-def _olmo_hybrid(config: Settings, count: int) -> list[str]:
+def _olmo_hybrid(config: Entries, count: int) -> list[str]:
     pattern = every(4, usual=LINEAR)
     is_short = count < 4 and DEPTH in config
     return (ending_in_full(pattern) if is_short else pattern)(config, count)
 
 
-def _recurrent_gemma(config: Settings, count: int) -> list[str]:
+def _recurrent_gemma(config: Entries, count: int) -> list[str]:
     blocks = listed(config, "block_types") or listed(config, "_block_types")
     kinds = [LINEAR if block == "recurrent" else SLIDING for block in blocks]
     return cycle(*kinds or (LINEAR, LINEAR, SLIDING))(config, count)
@@ -63,12 +63,12 @@ def _compression(key: str) -> Pattern:
     ]
 
 
-def _windows(config: Settings, count: int) -> list[str]:
+def _windows(config: Entries, count: int) -> list[str]:
     sizes = listed(config, "attention_windows")
     return [SLIDING if size else FULL for size in sizes]
 
 
-def _dots_3(config: Settings, count: int) -> list[str]:
+def _dots_3(config: Entries, count: int) -> list[str]:
     slides = config.get("use_sliding_window", True)
     wide = INDEXED if config.get("use_dsa", True) else FULL
     return [SLIDING if slides and i > 1 and i % 4 != 1 else wide for i in range(count)]

@@ -16,7 +16,7 @@ from .keys import (
     LINEAR,
     SHARE,
     SLIDING,
-    Settings,
+    Entries,
     counts,
     flag,
     integer,
@@ -51,8 +51,8 @@ _MAX_LAYERS = 2**14
 class Layer:
     kind: str
     index: int | None  # None if the config tells only the kinds apart.
-    config: Settings
-    rope: Settings | None  # Its `rope_parameters`. None if it does not rotate.
+    config: Entries
+    rope: Entries | None  # Its `rope_parameters`. None if it does not rotate.
 
     @property
     def attends(self) -> bool:
@@ -60,7 +60,7 @@ class Layer:
 
 
 class Layers:
-    def __init__(self, config: Settings, family: Family) -> None:
+    def __init__(self, config: Entries, family: Family) -> None:
         if isinstance(config.get(BASE), (list, tuple)):
             config = config | {"layer_rope_theta": config[BASE], BASE: None}
         self._config, self._family = config, family
@@ -145,7 +145,7 @@ class Layers:
             rope = self._rope_at(index, rope)
         return Layer(kind, index, config, rope)
 
-    def _rope_of_kind(self, kind: str, index: int | None) -> Settings | None:
+    def _rope_of_kind(self, kind: str, index: int | None) -> Entries | None:
         by_kind, rotating = self.dicts.by_kind, self._family.rotating
         if self._never_rotates(kind):
             return None
@@ -167,7 +167,7 @@ class Layers:
             return bool(_entry(self._config, "mlp_layer_types", index) == "dense")
         return index < integer(self._config, "first_k_dense_replace", 0)
 
-    def _rope_at(self, index: int, rope: Settings) -> Settings | None:
+    def _rope_at(self, index: int, rope: Entries) -> Entries | None:
         config = self._config
         switches = _switch_list(config)
         if self._rotates and not _entry({switches: self._rotates}, switches, index):
@@ -182,14 +182,14 @@ class Layers:
         return None if own.get(BASE, 1) in (0, None) else rope | own
 
 
-def _entry(config: Settings, key: str, index: int) -> Any:
+def _entry(config: Entries, key: str, index: int) -> Any:
     entries = listed(config, key)
     if index >= len(entries):
         raise ValueError(f"config[{key!r}] must have an entry for layer {index}, got {entries}")
     return entries[index]
 
 
-def _layer_count(config: Settings, key: str) -> int:
+def _layer_count(config: Entries, key: str) -> int:
     return integer(config, key, most=_MAX_LAYERS)
 
 
@@ -199,11 +199,11 @@ def _usual_name(kind: object) -> str:
     return _OLDER_KIND_NAMES.get(kind, kind)
 
 
-def _switch_list(config: Settings) -> str:
+def _switch_list(config: Entries) -> str:
     return next((key for key in SWITCH_LISTS if listed(config, key)), SWITCH_LISTS[0])
 
 
-def _rotation_switches(config: Settings) -> list[bool]:
+def _rotation_switches(config: Entries) -> list[bool]:
     """Whether each layer rotates. Empty if the config does not say."""
     key = _switch_list(config)
     if switches := listed(config, key):
@@ -215,7 +215,7 @@ def _rotation_switches(config: Settings) -> list[bool]:
     return [(index + 1) % interval != 0 for index in range(count)]
 
 
-def _listed_kinds(config: Settings, rotates: list[bool]) -> list[str]:
+def _listed_kinds(config: Entries, rotates: list[bool]) -> list[str]:
     # Dory lists the MLP of each layer as if it were a layer too.
     kinds = [_usual_name(kind) for kind in listed(config, "layer_types") if kind != "mlp"]
     if not kinds and "attention_chunk_size" in config:  # Llama 4 chunks the layers that rotate.
@@ -223,7 +223,7 @@ def _listed_kinds(config: Settings, rotates: list[bool]) -> list[str]:
     return kinds
 
 
-def _settings_by_index(config: Settings) -> dict[int, Settings]:
+def _settings_by_index(config: Entries) -> dict[int, Entries]:
     by_index = {}
     for index, own in nested(config, "per_layer_config").items():
         if not (str(index).isdecimal() and int(index) < _MAX_LAYERS and isinstance(own, Mapping)):

@@ -8,7 +8,8 @@ from typing import Any
 
 import paddle
 
-from ._models.scaling import MAX_LENGTH, ORIGINAL_LENGTH, geometric
+from . import ops
+from .scaling import MAX_LENGTH, ORIGINAL_LENGTH, geometric
 
 State = dict[str, Any]
 
@@ -65,6 +66,8 @@ def _arguments_giving(source: Any) -> State:
 
 # The private classes that those pickles name. Only their attributes matter.
 for _module, _class in (("_frequencies", "Frequencies"), ("_scaling", "Spectrum")):
-    _name = f"{__package__}.{_module}"
+    _name = f"fused_rope_paddle.{_module}"
     sys.modules[_name] = ModuleType(_name)
     setattr(sys.modules[_name], _class, type(_class, (), {"__module__": _name}))
+# Release 0.2 pickled a subclass's whole __dict__ with a call of `_ops.layer.from_arguments`.
+sys.modules["fused_rope_paddle._ops.layer"] = ops

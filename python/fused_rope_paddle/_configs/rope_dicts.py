@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from .._arguments import require_choice
 from .family import Family, Kind
-from .keys import BASE, ROPE_DICTS, Settings, listed, nested, required, without_nulls
+from .keys import BASE, ROPE_DICTS, Entries, listed, nested, required, without_nulls
 
 # Megatron and PaddleFleet keep YaRN's keys at the top level.
 TOP_LEVEL_YARN = {
@@ -19,13 +19,13 @@ TOP_LEVEL_YARN = {
 
 @dataclasses.dataclass(frozen=True)
 class RopeDicts:
-    shared: Settings  # What names no kind of layer.
-    by_kind: dict[str, Settings | None]  # Empty if all share. None: that kind does not rotate.
+    shared: Entries  # What names no kind of layer.
+    by_kind: dict[str, Entries | None]  # Empty if all share. None: that kind does not rotate.
 
 
-def rope_dicts(config: Settings, family: Family) -> RopeDicts:
+def rope_dicts(config: Entries, family: Family) -> RopeDicts:
     shared = _top_level_scaling(config)
-    entries: dict[str, Settings | None] = {}
+    entries: dict[str, Entries | None] = {}
     for key in ROPE_DICTS:
         rope = nested(config, key)
         kinds = [name for name, value in rope.items() if _is_entry(name, value)]
@@ -49,7 +49,7 @@ def _is_entry(name: object, value: object) -> bool:
     return isinstance(value, Mapping) or (value is None and str(name).endswith("_attention"))
 
 
-def _tidied(given: Mapping[str, object]) -> Settings:
+def _tidied(given: Mapping[str, object]) -> Entries:
     rope = without_nulls(given)
     # Under its older name the type would lose to that of another dict.
     if "type" in rope and rope.setdefault("rope_type", rope["type"]) == rope["type"]:
@@ -59,7 +59,7 @@ def _tidied(given: Mapping[str, object]) -> Settings:
     return rope
 
 
-def _top_level_scaling(config: Settings) -> Settings:
+def _top_level_scaling(config: Entries) -> Entries:
     if "rope_scaling_type" in config:  # PaddleNLP's keys. Its NTK types are not transformers'.
         scheme = require_choice("rope_scaling_type", config["rope_scaling_type"], ["linear"])
         return {"rope_type": scheme, "factor": required(config, "rope_scaling_factor")}
@@ -68,9 +68,7 @@ def _top_level_scaling(config: Settings) -> Settings:
     return {}
 
 
-def _of_kind(
-    name: str, kind: Kind, entry: Settings, shared: Settings, config: Settings
-) -> Settings:
+def _of_kind(name: str, kind: Kind, entry: Entries, shared: Entries, config: Entries) -> Entries:
     scaling = {key: value for key, value in shared.items() if key != BASE}
     if entry and scaling.get("rope_type") == "default":  # Must not undo the entry's own scaling.
         scaling = {}

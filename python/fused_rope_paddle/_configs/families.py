@@ -9,11 +9,11 @@ from __future__ import annotations
 import dataclasses
 from typing import Final
 
+from .._rope.scaling import ORIGINAL_LENGTH
 from . import kinds
 from .axes import InBlocks, Interleaved, SpaceThenTime, row_and_column_in_turn
 from .family import Family
 from .keys import BASE, INDEXED, SHARE, SLIDING
-from .scaling import ORIGINAL_LENGTH
 from .schedules import SCHEDULES
 
 ADJACENT = "adjacent"

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import numbers
 
-from .keys import SHARE, Settings, integer, listed
+from .keys import SHARE, Entries, integer, listed
 
 Sections = tuple[int, int, int]
 
 
-def _sections(settings: Settings, pairs: int, default: Sections | None) -> list[int]:
+def _sections(settings: Entries, pairs: int, default: Sections | None) -> list[int]:
     sections = listed({"mrope_section": default} | settings, "mrope_section")
     are_counts = all(isinstance(x, numbers.Real) and x % 1 == 0 and float(x) >= 0 for x in sections)
     are_counts = are_counts and len(sections) == 3
@@ -34,7 +34,7 @@ class InBlocks:
 
     default: Sections | None = None
 
-    def __call__(self, settings: Settings, pairs: int) -> list[int]:
+    def __call__(self, settings: Entries, pairs: int) -> list[int]:
         sections = _sections(settings, pairs, self.default)
         return [axis for axis, count in enumerate(sections) for _ in range(count)]
 
@@ -45,7 +45,7 @@ class Interleaved:
 
     default: Sections | None = None
 
-    def __call__(self, settings: Settings, pairs: int) -> list[int]:
+    def __call__(self, settings: Entries, pairs: int) -> list[int]:
         # The default need not sum to `pairs`: the models use it for a head of any width.
         by_default = None if "mrope_section" in settings else self.default
         sections = by_default or _sections(settings, pairs, None)
@@ -56,7 +56,7 @@ class Interleaved:
 class SpaceThenTime:
     """ERNIE-4.5-VL: height and width take turns, and time has the slowest pairs."""
 
-    def __call__(self, settings: Settings, pairs: int) -> list[int]:
+    def __call__(self, settings: Entries, pairs: int) -> list[int]:
         if "mrope_section" in settings:
             time = _sections(settings, pairs, None)[2]
         else:
@@ -64,5 +64,5 @@ class SpaceThenTime:
         return [1 + i % 2 for i in range(pairs - time)] + [0] * time
 
 
-def row_and_column_in_turn(settings: Settings, pairs: int) -> list[int]:
+def row_and_column_in_turn(settings: Entries, pairs: int) -> list[int]:
     return [i % 2 for i in range(pairs)]

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .keys import Settings, without_nulls
+from .keys import Entries, without_nulls
 from .layers import SWITCH_LISTS, Layer, Layers
 from .model_types import family_of, require_known, require_rotation
 from .paddleformers import is_of_paddleformers, paddleformers_differences
@@ -22,7 +22,7 @@ _SAY_WHICH_ROTATE = (
 )
 
 
-def arguments_from_config(source: object, overrides: Mapping[str, Any]) -> Settings:
+def arguments_from_config(source: object, overrides: Mapping[str, Any]) -> Entries:
     """`overrides` holds arguments of the layer, and perhaps `layer_type` or `layer_index`."""
     overrides = dict(overrides)
     layer_type, layer_index = overrides.pop("layer_type", None), overrides.pop("layer_index", None)
@@ -53,8 +53,8 @@ def arguments_from_config(source: object, overrides: Mapping[str, Any]) -> Setti
     return arguments
 
 
-def _require_agreement(layers: list[Layer], arguments: list[Settings]) -> None:
-    first_of_kind: dict[str, Settings] = {}
+def _require_agreement(layers: list[Layer], arguments: list[Entries]) -> None:
+    first_of_kind: dict[str, Entries] = {}
     for layer, own in zip(layers, arguments, strict=True):
         if first_of_kind.setdefault(layer.kind, own) != own:
             raise ValueError(

@@ -13,7 +13,7 @@ from .keys import (
     OTHER_SPELLINGS,
     ROPE_DICTS,
     SHARE,
-    Settings,
+    Entries,
     flag,
     is_null,
     suggests_rope,
@@ -29,7 +29,7 @@ _NULL_IS_A_VALUE = ("head_dim", "rotary_dim", "sliding_window", "attention_chunk
 _SIZES = {key: keys[-1] for keys in (WIDTHS, HEADS) for key in (*keys, *OTHER_SPELLINGS[keys[-1]])}
 
 
-def load(source: object) -> Settings:
+def load(source: object) -> Entries:
     if isinstance(source, (str, os.PathLike)):
         source = _read(Path(source))
     return _as_dict(source, "config")
@@ -43,7 +43,7 @@ def _read(path: Path) -> object:
         raise ValueError(f"config must be JSON, but {path} is not: {error}") from None
 
 
-def _as_dict(source: object, name: str) -> Settings:
+def _as_dict(source: object, name: str) -> Entries:
     if hasattr(source, "to_dict"):
         source = source.to_dict()
     elif not isinstance(source, Mapping) and hasattr(source, "__dict__"):
@@ -53,7 +53,7 @@ def _as_dict(source: object, name: str) -> Settings:
     return dict(source)
 
 
-def nesting(config: Settings) -> list[Settings]:
+def nesting(config: Entries) -> list[Entries]:
     """The config and those inside it, down to the language model's."""
     for key in _LANGUAGE_MODELS:
         if not is_null(config.get(key)):
@@ -64,7 +64,7 @@ def nesting(config: Settings) -> list[Settings]:
     return [config]
 
 
-def completed(given: Settings, family: Family, enclosing: list[Settings]) -> Settings:
+def completed(given: Entries, family: Family, enclosing: list[Entries]) -> Entries:
     """Each key under its usual name, the type's defaults for what is absent, and no nulls.
 
     The exception is a null that the default must not hide, which stays so that it is reported.
@@ -85,9 +85,7 @@ def completed(given: Settings, family: Family, enclosing: list[Settings]) -> Set
     return config | tower_sizes(config) if family.grid else config
 
 
-def _defaults(
-    given: Settings, config: Settings, family: Family, enclosing: list[Settings]
-) -> Settings:
+def _defaults(given: Entries, config: Entries, family: Family, enclosing: list[Entries]) -> Entries:
     defaults = dict(family.defaults)
     if enclosing or family.grid:  # transformers leaves out of a part what its class would fill in.
         outer_type = str(enclosing[-1].get("model_type")) if enclosing else ""
@@ -106,6 +104,6 @@ def _defaults(
     return defaults
 
 
-def _has_a_null_share(given: Settings) -> bool:
+def _has_a_null_share(given: Entries) -> bool:
     dicts = [given, *(given.get(key) for key in ROPE_DICTS)]
     return any(isinstance(x, Mapping) and is_null(x.get(SHARE, 1)) for x in dicts)

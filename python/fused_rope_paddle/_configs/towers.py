@@ -8,7 +8,7 @@ from typing import Any
 
 from . import grids
 from .family import Family
-from .keys import BASE, Settings, integer
+from .keys import BASE, Entries, integer
 from .schedules import LIQUID_ENCODER
 
 
@@ -77,11 +77,11 @@ WIDTHS = ("qkv_hidden_size", "vt_hidden_size", "embed_dim", "width", "hidden_siz
 HEADS = ("vt_num_attention_heads", "heads", "num_attention_heads")
 
 
-def looks_like_a_tower(config: Settings) -> bool:
+def looks_like_a_tower(config: Entries) -> bool:
     return not config.keys().isdisjoint(_IN_A_TOWER) and config.keys().isdisjoint(_NOT_IN_A_TOWER)
 
 
-def tower_of(config: Settings) -> Family | None:
+def tower_of(config: Entries) -> Family | None:
     """Released files give a tower its own type, the whole model's, another model's, or none."""
     name = str(config.get("model_type", ""))
     if name in TOWERS:
@@ -98,7 +98,7 @@ def tower_of(config: Settings) -> Family | None:
     return next((TOWERS[tower] for tower in names if tower in TOWERS), None)
 
 
-def tower_sizes(known: Settings) -> Settings:
+def tower_sizes(known: Entries) -> Entries:
     """The attention's width and heads, under their usual names."""
     sizes = {}
     for keys in (WIDTHS, HEADS):

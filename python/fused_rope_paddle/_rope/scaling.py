@@ -18,6 +18,14 @@ from .._arguments import require_choice, require_flag, require_positive
 Floats = NDArray[np.float64]
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 MAX_LENGTH = "max_position_embeddings"
+# What `rope_parameters` may hold without naming a scaling type.
+UNSCALED_KEYS = {
+    "rope_theta",
+    "partial_rotary_factor",
+    "mrope_section",
+    "mrope_interleaved",
+    "interleaved",
+}
 
 
 @dataclasses.dataclass(frozen=True)

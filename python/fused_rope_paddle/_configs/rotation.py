@@ -5,21 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .._arguments import require_integer, require_positive
+from .._arguments import MAX_HEAD_DIM, require_integer, require_positive
+from .._rope.scaling import (
+    MAX_LENGTH,
+    ORIGINAL_LENGTH,
+    UNSCALED_KEYS,
+    geometric,
+    scheme_of,
+    unread_keys,
+)
 from .axes import InBlocks, Interleaved
 from .family import Family
 from .grids import Grid
-from .keys import BASE, SHARE, Settings, flag, integer, is_null, positive
-from .scaling import MAX_LENGTH, ORIGINAL_LENGTH, geometric, scheme_of, unread_keys
-
-MAX_HEAD_DIM = 2**22
-# What `rope_parameters` may hold without naming a scaling type.
-UNSCALED_KEYS = {BASE, SHARE, "mrope_section", "mrope_interleaved", "interleaved"}
+from .keys import BASE, SHARE, Entries, flag, integer, is_null, positive
 
 
 def layer_arguments(
-    config: Settings, rope: Settings, family: Family, overrides: Mapping[str, Any]
-) -> Settings:
+    config: Entries, rope: Entries, family: Family, overrides: Mapping[str, Any]
+) -> Entries:
     """Reads only what `overrides` leaves open, so an override also stands in for a missing key."""
     arguments = dict(overrides)
     settings = {key: value for key, value in (config | rope).items() if key not in family.ignores}
@@ -50,13 +53,13 @@ def layer_arguments(
     return arguments
 
 
-def _pairing(settings: Settings, family: Family) -> str:
+def _pairing(settings: Entries, family: Family) -> str:
     if "rope_interleave" in settings:
         return "adjacent" if flag(settings, "rope_interleave") else "half"
     return family.pairing
 
 
-def _head_dim(settings: Settings, family: Family) -> int:
+def _head_dim(settings: Entries, family: Family) -> int:
     # Multi-head latent attention. Its `head_dim`, if it has one, is often the window's.
     if "qk_rope_head_dim" in settings and ("qk_nope_head_dim" in settings or not family.trailing):
         return integer(settings, "qk_nope_head_dim", 0) + integer(settings, "qk_rope_head_dim")
@@ -65,7 +68,7 @@ def _head_dim(settings: Settings, family: Family) -> int:
     return integer(settings, "hidden_size") // integer(settings, "num_attention_heads")
 
 
-def _base(settings: Settings, family: Family) -> float:
+def _base(settings: Entries, family: Family) -> float:
     if is_null(settings.get(BASE)):
         # The kind's own key, if that is the null one.
         key = next((x for x in family.base_keys()[1:] if settings.get(x, 1) is None), BASE)
@@ -77,7 +80,7 @@ def _base(settings: Settings, family: Family) -> float:
     return positive(settings, BASE) * ratio
 
 
-def _scaling(rope: Settings, config: Settings, family: Family) -> Settings | None:
+def _scaling(rope: Entries, config: Entries, family: Family) -> Entries | None:
     if config.get("yarn"):  # Whether it changes the amplitude depends on the program that runs it.
         raise ValueError("config has Mistral's own 'yarn' block, which is not read: pass scaling=")
     scaling = {key: value for key, value in rope.items() if key not in UNSCALED_KEYS}
@@ -101,7 +104,7 @@ def _scaling(rope: Settings, config: Settings, family: Family) -> Settings | Non
     return {key: value for key, value in scaling.items() if key not in unread}
 
 
-def _rotary_dim(settings: Settings, head_dim: int) -> int | None:
+def _rotary_dim(settings: Entries, head_dim: int) -> int | None:
     for key in ("qk_rope_head_dim", "rotary_dim"):
         if key in settings:
             return integer(settings, key)
@@ -119,7 +122,7 @@ def _rotary_dim(settings: Settings, head_dim: int) -> int | None:
     return None if settings.get("rope_type") == "proportional" else int(head_dim * share)
 
 
-def _axes(settings: Settings, family: Family, pairs: int) -> list[int] | None:
+def _axes(settings: Entries, family: Family, pairs: int) -> list[int] | None:
     if family.axes is not None:
         return family.axes(settings, pairs)
     if "mrope_section" not in settings:
@@ -128,7 +131,7 @@ def _axes(settings: Settings, family: Family, pairs: int) -> list[int] | None:
     return (Interleaved() if take_turns else InBlocks())(settings, pairs)
 
 
-def _on_a_grid(grid: Callable[[int, float], Grid], arguments: Settings) -> Settings:
+def _on_a_grid(grid: Callable[[int, float], Grid], arguments: Entries) -> Entries:
     base = 1.0 if "frequencies" in arguments else _take_base(arguments)  # Then only axes count.
     frequencies, axes = grid(arguments["head_dim"], base)
     return {
@@ -138,7 +141,7 @@ def _on_a_grid(grid: Callable[[int, float], Grid], arguments: Settings) -> Setti
     } | arguments
 
 
-def _take_base(arguments: Settings) -> float:
+def _take_base(arguments: Entries) -> float:
     """For a layer that gets its frequencies, and so neither a base nor a scaling."""
     if scaling := arguments.pop("scaling"):
         raise ValueError(f"this type of model takes no scaling, got {scaling}")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 from .grids import Grid
-from .keys import BASE, Settings, without_nulls
+from .keys import BASE, Entries, without_nulls
 from .patterns import Schedule
 
 
@@ -37,7 +37,7 @@ class Family:
     trailing: bool = False  # The window ends the head.
     backwards: bool = False  # Its angles are negative.
     # From the settings and the number of pairs to each pair's axis.
-    axes: Callable[[Settings, int], list[int]] | None = None
+    axes: Callable[[Entries, int], list[int]] | None = None
     # For a vision tower: from the head's width and the base to each pair's frequency and axis.
     grid: Callable[[int, float], Grid] | None = None
     # If its kinds of layer rotate differently. None stands for one that does not rotate.
@@ -57,7 +57,7 @@ class Family:
         own = [kind.base_key for kind in self.kinds.values() if kind and kind.base_key]
         return list(dict.fromkeys([BASE, *own]))
 
-    def sizes_and_base(self) -> Settings:
+    def sizes_and_base(self) -> Entries:
         return without_nulls(
             {BASE: self.base, "hidden_size": self.hidden_size, "num_attention_heads": self.heads}
         )

@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from .scaling import Floats, geometric
+from .._rope.scaling import Floats, geometric
 
 Grid = tuple[Floats, list[int]]
 

@@ -7,7 +7,7 @@ import dataclasses
 from . import kinds
 from .families import LIKE_DEEPSEEK_V2, NOPE, ROPE
 from .family import Family
-from .keys import BASE, SHARE, Settings, flag, listed
+from .keys import BASE, SHARE, Entries, flag, listed
 from .schedules import SCHEDULES
 
 _WITH_ALIBI = Family(rotating="none")
@@ -30,7 +30,7 @@ _LING_2_5 = Family(
 _LING_2_5_LATENT_ONLY = dataclasses.replace(_LING_2_5, kinds={})
 
 
-def variant_of(name: str, config: Settings) -> Family | None:
+def variant_of(name: str, config: Entries) -> Family | None:
     if name == "baichuan" and config.get("hidden_size") == 5120:  # The 13B.
         return _WITH_ALIBI
     if name == "chatglm" and flag(config, "position_encoding_2d"):
@@ -44,7 +44,7 @@ def variant_of(name: str, config: Settings) -> Family | None:
     return None
 
 
-def _is_ling_2_5(config: Settings) -> bool:
+def _is_ling_2_5(config: Entries) -> bool:
     """Ling 3 has the same type, but its linear layers have a convolution and do not rotate."""
     if any("V2_5" in str(name) for name in listed(config, "architectures")):
         return True

@@ -9,9 +9,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 
-from .keys import FULL, SLIDING, Settings, counts, integer, listed
+from .keys import FULL, SLIDING, Entries, counts, integer, listed
 
-Pattern = Callable[[Settings, int], list[str]]
+Pattern = Callable[[Entries, int], list[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ def every(
 ) -> Pattern:
     """One rare layer ends each period, or starts it. Any of `keys` replaces the period."""
 
-    def pattern(config: Settings, count: int) -> list[str]:
+    def pattern(config: Entries, count: int) -> list[str]:
         length = next((integer(config, key) for key in keys if key in config), period)
         place = 0 if first else length - 1
         return [rare if index % length == place else usual for index in range(count)]
@@ -52,7 +52,7 @@ def backwards(inner: Pattern) -> Pattern:
 def indices(key: str, named: str, others: str, default: Sequence[int] = ()) -> Pattern:
     """The key lists the layers of one kind."""
 
-    def pattern(config: Settings, count: int) -> list[str]:
+    def pattern(config: Entries, count: int) -> list[str]:
         places = counts({key: default} | config, key)
         return [named if index in places else others for index in range(count)]
 
@@ -62,7 +62,7 @@ def indices(key: str, named: str, others: str, default: Sequence[int] = ()) -> P
 def codes(key: str, kinds: Mapping[int, str]) -> Pattern:
     """The key has a number for each layer."""
 
-    def pattern(config: Settings, count: int) -> list[str]:
+    def pattern(config: Entries, count: int) -> list[str]:
         entries = counts(config, key)
         if not set(entries) <= kinds.keys():
             raise ValueError(f"config[{key!r}] must hold only {[*kinds]}, got {entries}")
@@ -77,7 +77,7 @@ def names(key: str) -> Pattern:
 
 
 def first_given(by_key: Mapping[str, Pattern], otherwise: Pattern | None = None) -> Pattern:
-    def pattern(config: Settings, count: int) -> list[str]:
+    def pattern(config: Entries, count: int) -> list[str]:
         chosen = next((by_key[key] for key in by_key if key in config), otherwise)
         return chosen(config, count) if chosen else []
 
@@ -88,7 +88,7 @@ def window_pattern(period: int) -> Pattern:
     """`sliding_window_pattern` is a period, or in EXAONE 4 letters for local and global."""
     key, letters = "sliding_window_pattern", {"L": SLIDING, "G": FULL}
 
-    def pattern(config: Settings, count: int) -> list[str]:
+    def pattern(config: Entries, count: int) -> list[str]:
         word = config.get(key)
         if not isinstance(word, str):
             return every(period, key, f"_{key}")(config, count)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
+from .._rope.scaling import MAX_LENGTH, ORIGINAL_LENGTH
 from . import kinds
 from .keys import FULL, SLIDING
 from .layers import Layer
-from .scaling import MAX_LENGTH, ORIGINAL_LENGTH
 from .unapplied import Reading
 
 _START = "from_config follows transformers, but PaddleFormers 1.2"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from .families import FAMILIES
 from .family import UNKNOWN, Family
-from .keys import ROPE_DICTS, Settings, flag, suggests_rope, without_nulls
+from .keys import ROPE_DICTS, Entries, flag, suggests_rope, without_nulls
 from .towers import looks_like_a_tower, tower_of
 from .variants import variant_of
 
@@ -24,7 +24,7 @@ EMBEDDING_TYPES = ("position_embedding_type", "position_embeddings_type")
 _NOT_ROPE = re.compile("absolute|alibi|learned|nope|none|relative|sin", re.IGNORECASE)
 
 
-def family_of(given: Settings) -> Family:
+def family_of(given: Entries) -> Family:
     config = without_nulls(given)
     if tower := tower_of(config):
         return tower
@@ -36,7 +36,7 @@ def family_of(given: Settings) -> Family:
     return UNKNOWN if family.axes and looks_like_a_tower(config) else family
 
 
-def require_rotation(config: Settings, family: Family, has_pairing: bool) -> None:
+def require_rotation(config: Entries, family: Family, has_pairing: bool) -> None:
     if family is UNKNOWN and has_pairing:
         # Configs that derive from BERT's keep its "absolute", and the caller knows the code.
         config = {k: x for k, x in config.items() if k not in EMBEDDING_TYPES or x != "absolute"}
@@ -47,7 +47,7 @@ def require_rotation(config: Settings, family: Family, has_pairing: bool) -> Non
         )
 
 
-def _why_it_does_not_rotate(config: Settings, family: Family) -> str | None:
+def _why_it_does_not_rotate(config: Entries, family: Family) -> str | None:
     if family.rotating == "none":
         return f"this {config['model_type']!r} tells positions apart in another way"
     # A known type's code may ignore a switch, as ModernBERT does its "absolute".
@@ -61,7 +61,7 @@ def _why_it_does_not_rotate(config: Settings, family: Family) -> str | None:
     return f"{stops[0]!r} is {config[stops[0]]!r}" if stops else None
 
 
-def require_known(config: Settings, family: Family) -> None:
+def require_known(config: Entries, family: Family) -> None:
     """The pairing is in the model's code alone, so only a known type can tell it."""
     name = config.get("model_type")
     if family.unsupported:
