@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from ._arguments import MAX_HEAD_DIM, require_integer, require_positive
+from ._compat.layers import changed_attributes
 from ._compat.to_static import eager_only, untranslated
 from ._configs.config import arguments_from_config
 from ._ops.dispatch import Inputs, Op
 from ._ops.norm import given_weights, out_dtype_attribute
 from ._rope import migration
-from ._rope.ops import LayerOps, Positions, from_arguments
+from ._rope.ops import LayerOps, Positions
 from ._rope.scaling import Floats, geometric
-from ._rope.settings import DEFAULT_BASE, FrozenDict, checked_settings
+from ._rope.settings import DEFAULT_BASE, SETTABLE, Settings, given_spectrum
 
-_SETTABLE = (
-    "head_dim",
-    "base",
-    "pairing",
-    "rotary_dim",
-    "rotary_start",
-    "scaling",
-    "axes",
-    "layout",
-)
+_T = TypeVar("_T")
+
+
+class _Setting(Generic[_T]):
+    """An attribute of the layer that shows the setting of the same name."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, rope: RotaryEmbedding | None, _: type | None = None) -> _T:
+        return cast(_T, self if rope is None else getattr(rope._ops.settings, self._name))
 
 
 @untranslated
@@ -53,14 +54,14 @@ class RotaryEmbedding(paddle.nn.Layer):
     All but the last are also attributes, and setting one takes effect, warns or raises.
     """
 
-    head_dim: int
-    base: float | None
-    pairing: str
-    rotary_dim: int
-    rotary_start: int
-    scaling: Mapping[str, Any] | None
-    axes: tuple[int, ...] | None
-    layout: str
+    head_dim = _Setting[int]()
+    base = _Setting[float | None]()
+    pairing = _Setting[str]()
+    rotary_dim = _Setting[int]()
+    rotary_start = _Setting[int]()
+    scaling = _Setting[Mapping[str, Any] | None]()
+    axes = _Setting[tuple[int, ...] | None]()
+    layout = _Setting[str]()
 
     def __init__(
         self,
@@ -76,25 +77,22 @@ class RotaryEmbedding(paddle.nn.Layer):
         frequencies: Sequence[float] | Floats | Tensor | None = None,
     ) -> None:
         super().__init__()
-        settings = checked_settings(
+        given = None if frequencies is None else given_spectrum(frequencies, base, scaling)
+        settings = Settings(
             head_dim=head_dim,
-            base=base,
+            base=None if given else base,
             pairing=pairing,
             rotary_dim=rotary_dim,
             rotary_start=rotary_start,
             scaling=scaling,
             axes=axes,
             layout=layout,
-            frequencies=frequencies,
+            given=given,
         )
-        if frequencies is not None:
-            if settings.base != DEFAULT_BASE:
-                raise ValueError(f"base must be left out with frequencies, got {base}")
-            settings = dataclasses.replace(settings, base=None)
         settings.require_window_to_fit()
-        settings.refuse_what_scaling_cannot_set()
+        settings.require_scaling_to_agree()
         settings.warn_of_unread_keys()
-        self._configure(LayerOps(settings))
+        self._configure(settings, SETTABLE)
 
     @classmethod
     def axial(
@@ -116,17 +114,14 @@ class RotaryEmbedding(paddle.nn.Layer):
             raise ValueError(f"widths must be even and sum to at most {MAX_HEAD_DIM}, got {widths}")
         base = require_positive("base", layer_arguments.pop("base", DEFAULT_BASE))
         start = require_integer("rotary_start", layer_arguments.get("rotary_start", 0), 0)
-        layer = cls(
+        rope = cls(
             start + sum(widths) if head_dim is None else head_dim,
             frequencies=np.concatenate([geometric(base, width // 2) for width in widths]),
             axes=[axis for axis, width in enumerate(widths) for _ in range(width // 2)],
             **layer_arguments,
         )
-        ops = LayerOps(dataclasses.replace(vars(layer)["_ops"].settings, base=base))
-        layer.__dict__.update(
-            base=base, _ops=ops
-        )  # The constructor takes no base with frequencies.
-        return layer
+        rope._configure(rope._ops.settings.replace(base=base), ["base"])
+        return rope
 
     @classmethod
     def from_config(cls, config: object, **overrides: Any) -> RotaryEmbedding:
@@ -304,21 +299,17 @@ class RotaryEmbedding(paddle.nn.Layer):
 
     def extra_repr(self) -> str:
         names = ["head_dim", "base", "pairing", "rotary_dim", "rotary_start", "layout"]
-        if self._ops.settings.frequencies is not None:
+        if self._ops.settings.given:
             names.remove("base")
         return ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _SETTABLE or vars(self).keys().isdisjoint(("_ops", "_source")):
+        if name not in SETTABLE or not hasattr(self, "_ops"):
             super().__setattr__(name, value)
             return
         old = self._ops
-        if name == "scaling" and self._is_own_scaling(value):
-            if type(self) is RotaryEmbedding:
-                warnings.warn("scaling is not a dict, so the rotation ignores it", stacklevel=2)
-            super().__setattr__(name, value)
-            return
-        ops = LayerOps(old.settings.changed(name, value))  # First: a refusal changes nothing.
+        self._configure(old.settings.assigned(name, value), [name])
+        self._ops.was_traced = old.was_traced
         if old.was_traced:
             # Even for the same value: the default to_static holds back a function's assignments
             # until it has run, and then makes only the last.
@@ -327,45 +318,27 @@ class RotaryEmbedding(paddle.nn.Layer):
                 "keeps what it was traced with. Set it before tracing, or use another layer.",
                 stacklevel=2,
             )
-            ops.was_traced = True
-        self._configure(ops)
-        self.__dict__[name] = getattr(ops.settings, name)
 
-    def __getstate__(self) -> migration.State:
-        ops = self._ops
-        state = dict(vars(self))
-        if type(self).__setstate__ is not RotaryEmbedding.__setstate__:
-            return state  # The subclass may do no more than update its __dict__.
-        if isinstance(state.get("scaling"), FrozenDict):
-            del state["scaling"]
-        state["_ops"] = ops.settings.as_arguments()
-        return migration.without_paddles_defaults(state)
+    def __getstate__(self) -> dict[str, Any]:
+        data = self._ops.settings.as_data()
+        return changed_attributes(self) | {"_ops": data}
 
-    def __setstate__(self, state: migration.State) -> None:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         with paddle.utils.unique_name.guard():  # A copy keeps its name, and uses up no other.
             paddle.nn.Layer.__init__(self)
         self.__dict__.update(state)
-        ops: Any = self._ops
-        self._configure(ops if isinstance(ops, LayerOps) else from_arguments(ops))
+        self._ops = migration.restored_ops(self)
 
     @functools.cached_property
     def _ops(self) -> LayerOps:
-        """Only a pickle of 0.1 lacks them. Its class may have a __setstate__ that skips ours."""
-        if "_source" not in vars(self):
-            raise AttributeError("RotaryEmbedding.__init__ has not been called")
-        ops = from_arguments(migration.migrated(self.__dict__))
-        self._configure(ops)
-        return ops
+        """Reached only if a subclass's __setstate__ has skipped ours."""
+        return migration.restored_ops(self)
 
-    def _configure(self, ops: LayerOps) -> None:
-        public = {name: getattr(ops.settings, name) for name in _SETTABLE}
-        if hasattr(self, "scaling"):  # It is up to date, or a subclass's own.
-            del public["scaling"]
-        self.__dict__.update(public, _ops=ops)
-
-    def _is_own_scaling(self, value: object) -> bool:
-        """Attention code often has a `scaling` of its own, such as head_dim ** -0.5."""
-        return not isinstance(self.scaling if value is None else value, (Mapping, type(None)))
+    def _configure(self, settings: Settings, names: Sequence[str]) -> None:
+        """`names` have new values, which a plain attribute of the same name must not hide."""
+        self._ops = LayerOps(settings)
+        for name in names:
+            self.__dict__.pop(name, None)
 
     def _rotate(
         self,

@@ -37,7 +37,7 @@ OWNERS = {
     "_to_static_mode_guard_": None if hasattr(dygraph, "to_static_mode_guard") else dygraph,
     "_use_promote": AMP_STATE,
 }
-OURS = ("self", "other", "sys")  # Or at least not Paddle's.
+OURS = ("self", "other", "rope", "sys")  # Or at least not Paddle's.
 INNER_MODULES = re.compile(r"paddle\.(base|framework|jit\.(dy2static|sot|marker))|import.* base\b")
 
 
@@ -47,6 +47,8 @@ def private_names_in(path):
         if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) not in OURS:
             name = node.attr
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr"):
+            if getattr(node.args[0], "id", None) in OURS:
+                continue
             name = str(getattr(node.args[1], "value", ""))
         else:
             continue
@@ -58,9 +60,8 @@ def private_names_in(path):
 def test_all_are_listed_here_and_used_nowhere_else():
     inside = set(FOLDER.glob("_compat/*.py"))
     assert {name for path in inside for name in private_names_in(path)} == {*OWNERS}
-    for path in (
-        set(FOLDER.rglob("*.py")) - inside - {FOLDER / "_rope/migration.py"}
-    ):  # Those are ours.
+    migration = FOLDER / "_rope/migration.py"  # It reads the private names of our old releases.
+    for path in set(FOLDER.rglob("*.py")) - inside - {migration}:
         assert not [*private_names_in(path)], path
         assert not INNER_MODULES.search(path.read_text()), path
 

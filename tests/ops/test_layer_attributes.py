@@ -65,6 +65,7 @@ def test_so_do_axes(rng):
         ("rotary_dim", 7, ValueError),
         ("axes", [0], ValueError),
         ("scaling", {"rope_type": "linear"}, ValueError),
+        ("scaling", 0.25, TypeError),
         ("frequencies", np.ones(8), AttributeError),
         ("amplitude", 2.0, AttributeError),
     ],
@@ -104,25 +105,14 @@ def test_a_copy_of_the_scaling_can_be_edited_and_assigned(rng, duplicate):
     check(rng, rope, np.arange(5) / 5)
 
 
-@pytest.mark.parametrize("own", [0.25, np.float32(0.25), "tensor"])
-def test_a_subclass_may_have_a_scaling_of_its_own(rng, own):
-    class Scaled(RotaryEmbedding):
-        pass
+def test_a_subclass_may_set_one_before_it_calls_the_constructor(rng):
+    class Early(RotaryEmbedding):
+        def __init__(self):
+            self.head_dim, self.rotary_dim = 16, None
+            super().__init__(self.head_dim)
 
-    rope = Scaled(16, scaling=LINEAR)
-    rope.scaling = tensor(0.25) if own == "tensor" else own
-    rope.base = 50.0
-    for each in (rope, copy.deepcopy(rope)):
-        assert float(each.scaling) == 0.25
-        check(rng, each, np.arange(5) / 2)
-
-
-def test_without_a_subclass_that_is_more_likely_a_mistake(rng):
-    rope = RotaryEmbedding(16)
-    with pytest.warns(UserWarning, match="scaling is not a dict"):
-        rope.scaling = 2.0
-    assert rope.scaling == 2.0
-    check(rng, rope, np.arange(5))
+    assert Early().rotary_dim == 16
+    check(rng, Early())
 
 
 @pytest.mark.parametrize(("name", "value"), [("base", 1e4), ("scaling", None), ("scaling", LINEAR)])
@@ -172,3 +162,14 @@ def test_so_does_setting_one_that_to_static_holds_back(rng):
 
     with min_graph_size_guard(0), pytest.warns(UserWarning, match="base was set .* traced"):
         paddle.jit.to_static(rotate, full_graph=False)(tensor(sample(rng, (2, 5, 3, 16))))
+
+
+@needs_paddle_3
+def test_the_default_to_static_sees_one_change():
+    from paddle.jit.sot.utils import min_graph_size_guard
+
+    rope = RotaryEmbedding(16)
+    scaled = paddle.jit.to_static(lambda x: x * rope.rotary_dim, full_graph=False)
+    with min_graph_size_guard(0):
+        for rope.rotary_dim in (16, 8):
+            assert float(scaled(tensor(1.0))) == rope.rotary_dim

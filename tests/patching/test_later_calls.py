@@ -339,6 +339,22 @@ def test_a_setting_is_followed_wherever_it_is_kept(rng, make):
     assert totals(patch) == (2, 0)
 
 
+def test_so_is_a_setting_of_our_own_layer(rng):
+    def rotate(x, cos, sin, rope):
+        if rope.pairing == "half":
+            return turn(x, cos, sin)
+        return turn_neighbours(x, cos[..., :8], sin[..., :8])
+
+    model, rope = caller_of(rotate), fused_rope_paddle.RotaryEmbedding(16)
+    args = tensors(rng, (2, 7, 3, 16), *[(7, 1, 16)] * 2)
+    with fused_rope_paddle.patch(model):
+        model(*args, rope=rope)
+        rope.pairing = "adjacent"
+        actual, calls = fused_calls(lambda: results(model, *args, rope=rope))
+    assert calls == 1
+    assert_same(actual, results(model, *args, rope=rope))
+
+
 def test_a_generator_or_a_log_of_the_models_is_left_as_one_call_leaves_it(rng):
     draws, log, counts = np.random.default_rng(1), collections.deque(), np.zeros(1)
 

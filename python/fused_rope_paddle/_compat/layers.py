@@ -5,11 +5,13 @@ from __future__ import annotations
 from types import FrameType
 from typing import Any
 
+import paddle
 from paddle import nn
 
 # By id, since a code object is slow to hash.
 _CALLS = {id(nn.Layer.__call__.__code__), id(nn.Layer._dygraph_call_func.__code__)}
 _STORES = ("_parameters", "_buffers", "_sub_layers")
+_PLAIN = (str, bool, dict, set)
 
 
 def attribute_dicts(value: object) -> list[dict[str, Any]]:
@@ -20,6 +22,17 @@ def attribute_dicts(value: object) -> list[dict[str, Any]]:
 
 def is_of_a_layer(attributes: dict[str, Any]) -> bool:
     return _STORES[-1] in attributes
+
+
+def changed_attributes(layer: nn.Layer) -> dict[str, Any]:
+    """Its __dict__, less what Layer.__init__ makes again, such as Paddle's helper objects."""
+    with paddle.utils.unique_name.guard():
+        blank = vars(nn.Layer())
+    return {
+        name: x
+        for name, x in vars(layer).items()
+        if name not in blank or (isinstance(blank[name], _PLAIN) and x != blank[name])
+    }
 
 
 def is_layer_call(frame: FrameType) -> bool:

@@ -23,6 +23,8 @@ from .._arguments import is_tensor
 from .._compat.amp import amp_settings
 from .._compat.layers import attribute_dicts
 from .._compat.registry import native
+from .._rope.settings import SETTABLE
+from ..layer import RotaryEmbedding
 from .bindings import Binding, globals_of
 from .code import branches_on_arithmetic, codes_in, facts_of, is_model_code, is_model_module
 from .report import Refusal
@@ -110,6 +112,8 @@ class Call:
                 for y in (name, store[name])
             ]
             values += [getattr(x, name, None) for name in getattr(kind, "__slots__", ())]
+            if issubclass(kind, RotaryEmbedding):  # Its settings are not in its __dict__.
+                values += [getattr(x, name) for name in SETTABLE]
             if stores and not is_model_code(kind):  # Its methods could read any.
                 values += [y for y in stores[0].values() if type(y) in (*_ATOMS, dict, list)]
         elif kind is not object and " at 0x" in repr(x):

@@ -19,13 +19,7 @@ class Frequencies:
     The matrix is not a buffer of the layer, because mixed precision would round one.
     """
 
-    def __init__(
-        self,
-        spectrum: Spectrum,
-        base: float,
-        axes: Sequence[int] | None,
-        ntk_exponent: float | None = None,
-    ) -> None:
+    def __init__(self, spectrum: Spectrum, base: float, axes: Sequence[int] | None) -> None:
         self.spectrum, self._base = spectrum, base
         pairs = len(spectrum.frequencies)
         owners = np.zeros(pairs, int) if axes is None else np.array(axes)
@@ -33,8 +27,6 @@ class Frequencies:
         self._base_suffices = len(mask) == 1 and np.array_equal(
             spectrum.frequencies, geometric(base, pairs)
         )
-        # A lone pair's frequency is always 1.
-        self._base_exponent = ntk_exponent or pairs / max(pairs - 1, 1)
 
         # Even the scalars are tensors: Paddle rounds a Python number in arithmetic to float32.
         self._arrays = {"short": spectrum.frequencies * mask}
@@ -44,10 +36,10 @@ class Frequencies:
             self._arrays["long"] = spectrum.long_frequencies * mask
         if spectrum.growth:
             self._arrays["growth"] = np.array([spectrum.growth])
-            self._arrays["exponents"] = -np.arange(pairs) / pairs * self._base_exponent
+            self._arrays["exponents"] = -np.arange(pairs) / pairs * spectrum.power
         self._by_device: dict[int, dict[str, Tensor]] = {}
         if paddle.in_dynamic_mode() and (spectrum.limit or not self._base_suffices):
-            self._beside(paddle.empty([1]))  # A CUDA graph could not capture this copy.
+            self._on_device_of(paddle.empty([1]))  # Upload now: a CUDA graph could not capture it.
 
     def fixed(self, q: Tensor) -> Tensor | None:
         """The op's frequencies, if the spectrum has no limit."""
@@ -62,16 +54,16 @@ class Frequencies:
         if excess and spectrum.long_frequencies is not None:
             return self._for_op("long", q), self._base
         if self._base_suffices:
-            return None, self._base * (1 + spectrum.growth * excess) ** self._base_exponent
+            return None, self._base * (1 + spectrum.growth * excess) ** spectrum.power
         if excess:
             return self._select_on_device(q, paddle.full([1], length, "int64")), self._base
         return self._for_op("short", q), self._base
 
     def _select_on_device(self, q: Tensor, length: Tensor) -> Tensor:
-        """Then the host need not wait to learn the length."""
+        """Chooses with tensor ops, so that the host need not wait to read `length`."""
         if paddle.in_dynamic_mode():
-            # Aliases, because Paddle makes plain tensors distributed in place.
-            constants = {name: x.detach() for name, x in self._beside(q).items()}
+            # Detached, because Paddle would make these very tensors distributed beside a shard.
+            constants = {name: x.detach() for name, x in self._on_device_of(q).items()}
         else:
             constants = {name: constant(x, q, read_only=False) for name, x in self._arrays.items()}
         length = length.astype("float64")
@@ -84,10 +76,10 @@ class Frequencies:
 
     def _for_op(self, name: str, q: Tensor) -> Tensor:
         if paddle.in_dynamic_mode():
-            return self._beside(q)[name]
+            return self._on_device_of(q)[name]
         return constant(self._arrays[name], q, read_only=True)
 
-    def _beside(self, x: Tensor) -> dict[str, Tensor]:
+    def _on_device_of(self, x: Tensor) -> dict[str, Tensor]:
         place = x.place
         device = place.gpu_device_id() if place.is_gpu_place() else -1
         if device not in self._by_device:

@@ -1,73 +1,91 @@
-"""A RotaryEmbedding pickles as its constructor's arguments, and opens those of release 0.1."""
+"""Opens pickled layers, whichever release wrote them. No other module knows the old formats.
+
+| Release | Its settings are in |
+|---|---|
+| 0.1 | Attributes, and `_source`, which holds the result of the scaling but not its dict |
+| 0.2 | `_ops`: the layer's arguments, with `amplitude` and `ntk_exponent` for a layer from 0.1 |
+| Later | `_ops`: `Settings.as_data()` |
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 from types import ModuleType
 from typing import Any
 
-import paddle
+import numpy as np
 
-from . import ops
-from .scaling import MAX_LENGTH, ORIGINAL_LENGTH, geometric
+from .._compat.layers import attribute_dicts
+from .ops import LayerOps
+from .scaling import MAX_LENGTH, ORIGINAL_LENGTH, Spectrum, geometric, make_spectrum
+from .settings import SETTABLE, Settings
 
 State = dict[str, Any]
 
-_SAME_IN_0_1 = ("head_dim", "pairing", "rotary_dim", "rotary_start", "axes", "layout")
+
+def restored_ops(layer: object) -> LayerOps:
+    """Takes the stored settings out of an unpickled layer's attributes."""
+    state = vars(layer)
+    if "_source" not in state and "_ops" not in state:
+        raise AttributeError("RotaryEmbedding.__init__ has not been called")
+    stored = _arguments_of_0_1(state) if "_source" in state else state["_ops"]
+    ops = stored if isinstance(stored, LayerOps) else _ops_from(stored)
+    for name in {*SETTABLE} - {"scaling"}:
+        state.pop(name, None)
+    # Up to 0.2 a subclass could keep anything of its own as `scaling`, even a weight. That stays.
+    for store in attribute_dicts(layer):
+        if "scaling" in store:
+            state["scaling"] = store["scaling"]
+    if isinstance(own := state.get("scaling"), dict | None) and own == ops.settings.scaling:
+        state.pop("scaling", None)
+    return ops
 
 
-def without_paddles_defaults(state: State) -> State:
-    """Leaves what the layer, a subclass or its user has set: attributes, hooks, parameters."""
-    with paddle.utils.unique_name.guard():
-        blank = vars(paddle.nn.Layer())
-    return {
-        name: value
-        for name, value in state.items()
-        if name not in blank or _was_changed(value, blank[name])
-    }
+def _ops_from(stored: State) -> LayerOps:
+    if "given" in stored:
+        return LayerOps.from_data(stored)
+    arguments, given = {name: stored[name] for name in SETTABLE}, None
+    if stored.get("frequencies") is not None:
+        given = Spectrum(np.array(stored["frequencies"]), stored["amplitude"])
+    elif power := stored.get("ntk_exponent"):
+        # If rotary_dim was changed in 0.1, dynamic NTK kept the power of the first width.
+        usual = make_spectrum(stored["scaling"], stored["base"], stored["rotary_dim"] // 2)
+        given = None if power == usual.power else dataclasses.replace(usual, power=power)
+    return LayerOps(Settings(**arguments, given=given))
 
 
-def _was_changed(value: object, initial: object) -> bool:
-    """Paddle's names, flags and containers count. Its helper objects are made anew."""
-    return isinstance(initial, (str, bool, dict, set)) and value != initial
-
-
-def migrated(state: State) -> State:
-    """Takes the arguments from a __dict__ of 0.1, where the scaling survives only as its result.
-
-    Setting `base` had no effect there, and a `scaling` is the user's own attribute.
-    """
+def _arguments_of_0_1(state: State) -> State:
+    """As 0.2 would have stored them. Setting `base` had no effect in 0.1, so that is not read."""
     source = state.pop("_source")
-    arguments = {name: state[name] for name in _SAME_IN_0_1}
-    arguments |= {"base": source._base, "scaling": None, "frequencies": None}
-    return arguments | _arguments_giving(source)
-
-
-def _arguments_giving(source: Any) -> State:
+    arguments = state | {"base": source._base, "scaling": None}
+    arguments = {name: arguments[name] for name in SETTABLE}
     spectrum = source.spectrum
+    unscaled = geometric(source._base, len(spectrum.frequencies))
     if spectrum.long_frequencies is not None:
-        unscaled = geometric(source._base, len(spectrum.frequencies))
-        scaling = {
+        arguments["scaling"] = {
             "rope_type": "longrope",
             "short_factor": unscaled / spectrum.frequencies,
             "long_factor": unscaled / spectrum.long_frequencies,
             "attention_factor": spectrum.amplitude,
+            ORIGINAL_LENGTH: spectrum.limit,
         }
-        return {"scaling": scaling | {ORIGINAL_LENGTH: spectrum.limit}}
-    if spectrum.growth:
+    elif spectrum.growth:
         scaling = {"rope_type": "dynamic", "factor": spectrum.growth * spectrum.limit}
-        scaling[MAX_LENGTH] = spectrum.limit
-        return {"scaling": scaling, "ntk_exponent": source._base_exponent}
-    unscaled = geometric(source._base, len(spectrum.frequencies))
-    if spectrum.amplitude == 1 and (spectrum.frequencies == unscaled).all():
-        return {}
-    return {"frequencies": spectrum.frequencies, "amplitude": spectrum.amplitude}
+        arguments["scaling"] = scaling | {MAX_LENGTH: spectrum.limit}
+        arguments["ntk_exponent"] = source._base_exponent
+    elif spectrum.amplitude != 1 or (spectrum.frequencies != unscaled).any():
+        arguments |= {"frequencies": spectrum.frequencies, "amplitude": spectrum.amplitude}
+    return arguments
 
 
-# The private classes that those pickles name. Only their attributes matter.
-for _module, _class in (("_frequencies", "Frequencies"), ("_scaling", "Spectrum")):
-    _name = f"fused_rope_paddle.{_module}"
-    sys.modules[_name] = ModuleType(_name)
-    setattr(sys.modules[_name], _class, type(_class, (), {"__module__": _name}))
-# Release 0.2 pickled a subclass's whole __dict__ with a call of `_ops.layer.from_arguments`.
-sys.modules["fused_rope_paddle._ops.layer"] = ops
+def _provide(module: str, name: str, value: object = None) -> None:
+    """For a name in old pickles, whose module is gone. Without `value` it is an empty class."""
+    module = f"fused_rope_paddle.{module}"
+    sys.modules[module] = ModuleType(module)
+    setattr(sys.modules[module], name, value or type(name, (), {"__module__": module}))
+
+
+_provide("_frequencies", "Frequencies")
+_provide("_scaling", "Spectrum")
+_provide("_ops.layer", "from_arguments", _ops_from)

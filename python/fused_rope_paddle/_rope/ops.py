@@ -27,7 +27,8 @@ from .._ops.norm import SplitQkv, norm_attributes, weight_attributes, with_qk_no
 from .._ops.rotation import Rotation, seq_dim
 from .._ops.token_order import check_positions, is_split_by_fleet
 from .frequencies import Frequencies
-from .settings import Settings, checked_settings
+from .scaling import make_spectrum
+from .settings import DEFAULT_BASE, Settings
 
 Positions: TypeAlias = int | Tensor | None
 
@@ -36,23 +37,27 @@ _MAX_POSITION = 2**53
 
 
 class LayerOps:
+    """All that follows from a layer's settings. An assignment to the layer makes a new one."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings, self.was_traced = settings, False
-        base = settings.op_base
-        self.frequencies = Frequencies(
-            settings.spectrum(), base, settings.axes, settings.ntk_exponent
-        )
-        self._layout, self._has_axes = settings.layout, settings.axes is not None
+        base = settings.base or DEFAULT_BASE  # The op wants one even beside frequencies.
+        spectrum = settings.given or make_spectrum(settings.scaling, base, settings.rotary_dim // 2)
+        self.frequencies = Frequencies(spectrum, base, settings.axes)
         self._attributes = {
             name: getattr(settings, name)
             for name in ("layout", "pairing", "rotary_start", "rotary_dim", "head_dim")
-        } | {"base": base, "amplitude": self.frequencies.spectrum.amplitude}
+        } | {"base": base, "amplitude": spectrum.amplitude}
         self.rotation = made_once(self._rotation)
         self.split_qkv = made_once(self._split_qkv)
         self.append_kv = made_once(self._append_kv)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return from_arguments, (self.settings.as_arguments(),)
+        return LayerOps.from_data, (self.settings.as_data(),)
+
+    @staticmethod
+    def from_data(data: dict[str, Any]) -> LayerOps:
+        return LayerOps(Settings.from_data(data))
 
     def _rotation(
         self,
@@ -119,7 +124,7 @@ class LayerOps:
             ids, offset = None, positions or 0  # The usual cases, without the cost of a call.
         else:
             ids, offset = self._ids_and_offset(name, x, positions)
-        # Positions that are given with a plain x are the caller's word on where it lies.
+        # Given positions are trusted unless x is distributed, whose order we can find out.
         if may_be_split(x) if positions is None else hasattr(x, "is_dist") and x.is_dist():
             check_positions(self, "positions", positions, x, seq_dim(self._dims(name)))
         changes: Attributes = {"offset": offset} if offset else {}
@@ -137,7 +142,7 @@ class LayerOps:
         return frequencies, ids, changes
 
     def _dims(self, name: str) -> str:
-        return self._layout.replace("h", "") if name == "qkv" else self._layout
+        return self.settings.layout.replace("h", "" if name == "qkv" else "h")
 
     def _seq(self, name: str, x: Tensor) -> int | Tensor:
         dims = self._dims(name)
@@ -157,16 +162,11 @@ class LayerOps:
         if positions.ndim == 0:  # Also what to_static makes of an int that changes between calls.
             start = _widened("positions", positions)
             return paddle.arange(self._seq(name, x), dtype="int64").astype(start.dtype) + start, 0
-        if self._has_axes and self._layout == "thd" and positions.ndim == 2:
+        if self.settings.axes and self.settings.layout == "thd" and positions.ndim == 2:
             # Packed tokens have no batch, so more than one row is [axes, tokens].
             with without_amp():
                 return positions if positions.shape[0] == 1 else positions.unsqueeze(1), 0
         return positions, 0
-
-
-def from_arguments(arguments: dict[str, Any]) -> LayerOps:
-    """Pickles of a subclass that stores its whole __dict__ name this function."""
-    return LayerOps(checked_settings(**arguments))
 
 
 def _widened(name: str, x: Tensor) -> Tensor:
@@ -182,7 +182,7 @@ def _past_highest(ids: Tensor) -> int | Tensor:
     if 0 in ids.shape:
         return 0
     ids = _widened("positions", ids)
-    if -1 in ids.shape:  # They may turn out empty, which max refuses.
+    if -1 in ids.shape:  # A size that a program leaves open may be 0, which max refuses.
         ids = paddle.concat([ids.flatten(), paddle.full([1], -1, ids.dtype)])
     return ids.max().astype("float64") + 1
 

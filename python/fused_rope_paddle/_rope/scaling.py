@@ -35,8 +35,10 @@ class Spectrum:
     frequencies: Floats
     amplitude: float = 1.0
     limit: float | None = None
-    long_frequencies: Floats | None = None  # LongRoPE takes these.
-    growth: float = 0.0  # Dynamic NTK slows the last pair by 1 + growth * (length - limit).
+    long_frequencies: Floats | None = None  # LongRoPE's, for those lengths.
+    # Dynamic NTK multiplies the base by (1 + growth * (length - limit)) ** power.
+    growth: float = 0.0
+    power: float = 1.0
 
 
 def geometric(base: float, pairs: int) -> Floats:
@@ -44,11 +46,11 @@ def geometric(base: float, pairs: int) -> Floats:
 
 
 class _Keys:
-    """A scheme's settings. A null counts as absent."""
+    """The dict `scaling`, read with checks. A null counts as absent."""
 
-    def __init__(self, scheme: str, settings: Mapping[str, Any]) -> None:
+    def __init__(self, scheme: str, scaling: Mapping[str, Any]) -> None:
         self._scheme = scheme
-        self.given = {key: value for key, value in settings.items() if value is not None}
+        self.given = {key: value for key, value in scaling.items() if value is not None}
 
     def required(self, key: str) -> Any:
         if key not in self.given:
@@ -87,13 +89,13 @@ def _proportional(keys: _Keys, base: float, pairs: int) -> Spectrum:
 
 
 def _dynamic(keys: _Keys, base: float, pairs: int) -> Spectrum:
+    power = pairs / max(pairs - 1, 1)  # A base times x ** power slows the last pair x times.
     if "alpha" in keys.given:  # Hunyuan's, which raises the base once and for all.
-        return Spectrum(
-            geometric(base * keys.number("alpha") ** (pairs / max(pairs - 1, 1)), pairs)
-        )
+        return Spectrum(geometric(base * keys.number("alpha") ** power, pairs))
     only_original = ORIGINAL_LENGTH in keys.given and MAX_LENGTH not in keys.given
     limit = keys.number(ORIGINAL_LENGTH if only_original else MAX_LENGTH)
-    return Spectrum(geometric(base, pairs), limit=limit, growth=keys.number("factor") / limit)
+    growth = keys.number("factor") / limit
+    return Spectrum(geometric(base, pairs), limit=limit, growth=growth, power=power)
 
 
 def _blend(frequencies: Floats, factor: float, slowed: Floats) -> Floats:
@@ -177,8 +179,6 @@ def scheme_of(scaling: Mapping[str, Any]) -> str:
 def make_spectrum(scaling: Mapping[str, Any] | None, base: float, pairs: int) -> Spectrum:
     if scaling is None:
         return Spectrum(geometric(base, pairs))
-    if not isinstance(scaling, Mapping):
-        raise TypeError(f"scaling must be a dict or None, got {type(scaling).__name__}")
     scheme = scheme_of(scaling)
     return _SCHEMES[scheme](_Keys(scheme, scaling), base, pairs)
 
@@ -200,7 +200,7 @@ _NEUTRAL = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0} |
 
 
 def unread_keys(scaling: Mapping[str, Any]) -> list[str]:
-    """Those that the scheme has no use for, and whose values would not leave things as they are."""
+    """The keys that the scheme ignores, except those whose values would change nothing anyway."""
     scheme = _SCHEMES[scheme_of(scaling)]
     read = {*_READS[scheme].split(), *_NEVER_MATTER}
     if _SCHEMES.get(str(scaling.get("type"))) is scheme:

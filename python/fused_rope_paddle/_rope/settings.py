@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import numpy as np
@@ -18,13 +18,14 @@ from .._arguments import (
     require_positive,
 )
 from .._ops.rotation import LAYOUTS, PAIRINGS
-from .scaling import UNSCALED_KEYS, Spectrum, make_spectrum, scheme_of, unread_keys
+from .scaling import UNSCALED_KEYS, Spectrum, scheme_of, unread_keys
 
 DEFAULT_BASE = 10000.0
+SETTABLE = "head_dim", "base", "pairing", "rotary_dim", "rotary_start", "scaling", "axes", "layout"
 _MAX_AXES = 64
 
 
-class FrozenDict(dict[str, Any]):
+class _FrozenDict(dict[str, Any]):
     """It cannot be edited, since the layer would not notice. Its copies are plain dicts."""
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -36,56 +37,54 @@ class FrozenDict(dict[str, Any]):
         return dict, (dict(self),)
 
 
-@dataclasses.dataclass(frozen=True)
 class Settings:
-    head_dim: int
-    base: float | None  # None beside frequencies that came from no known base.
-    pairing: str
-    rotary_dim: int
-    rotary_start: int
-    scaling: Mapping[str, Any] | None
-    axes: tuple[int, ...] | None
-    layout: str
-    frequencies: tuple[float, ...] | None  # In place of what base and scaling would give.
-    amplitude: float  # With those. It is 1 but in layers that release 0.1 pickled.
-    ntk_exponent: float | None  # Only in those, where it may be that of an earlier rotary_dim.
+    """The only copy of a layer's arguments, which its attributes show. It is never changed."""
 
-    def as_arguments(self) -> dict[str, Any]:
-        """Plain data, from which `checked_settings` makes them again."""
-        return vars(self) | {"scaling": None if self.scaling is None else dict(self.scaling)}
+    def __init__(self, *, given: Spectrum | None, **arguments: Any) -> None:
+        """`arguments` are those in SETTABLE. `given` overrides what base and scaling would give."""
+        base, width, scaling, axes = itemgetter("base", "rotary_dim", "scaling", "axes")(arguments)
+        self.given = given
+        self.head_dim = require_integer("head_dim", arguments["head_dim"], 2, MAX_HEAD_DIM)
+        self.rotary_start = require_integer("rotary_start", arguments["rotary_start"], 0)
+        self.rotary_dim = self._checked_width(width)
+        self.base = None if base is None and given else require_positive("base", base)
+        self.pairing = require_choice("pairing", arguments["pairing"], PAIRINGS)
+        self.scaling = None if scaling is None else _frozen(scaling)
+        self.axes = None if axes is None else _checked_axes(axes, self.rotary_dim // 2)
+        self.layout = require_choice("layout", arguments["layout"], LAYOUTS)
 
-    def changed(self, name: str, value: Any) -> Settings:
-        """The window need not fit the head: it may be changed next, and each call checks that."""
-        if self.frequencies is not None and (
-            name == "scaling" or (name == "base" and value != self.base)
-        ):
+    def as_data(self) -> dict[str, Any]:
+        """For pickles, which should name no class that a later release may move."""
+        given = self.given and vars(self.given) | {"frequencies": self.given.frequencies.tolist()}
+        scaling = None if self.scaling is None else dict(self.scaling)
+        return vars(self) | {"given": given, "scaling": scaling}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Settings:
+        if given := data["given"]:
+            given = Spectrum(**given | {"frequencies": np.array(given["frequencies"])})
+        return cls(**data | {"given": given})
+
+    def replace(self, **changes: Any) -> Settings:
+        return Settings(**vars(self) | changes)
+
+    def assigned(self, name: str, value: Any) -> Settings:
+        """For `layer.name = value`. Calls check that the window fits, as it may be changed next."""
+        if self.given and (name == "scaling" or (name == "base" and value != self.base)):
             raise ValueError(f"{name} cannot change in a layer that was given its frequencies")
-        arguments = self.as_arguments() | {name: value}
-        if name in ("rotary_dim", "scaling"):
-            arguments["ntk_exponent"] = None
-        settings = checked_settings(**arguments)
+        settings = self.replace(**{name: value})
         if name in ("base", "rotary_dim", "scaling"):
-            settings.refuse_what_scaling_cannot_set()
+            settings.require_scaling_to_agree()
         if name == "scaling":
             settings.warn_of_unread_keys()
         return settings
 
-    @property
-    def op_base(self) -> float:
-        """The op wants one even beside frequencies."""
-        return DEFAULT_BASE if self.base is None else self.base
-
-    def spectrum(self) -> Spectrum:
-        if self.frequencies is None:
-            return make_spectrum(self.scaling, self.op_base, self.rotary_dim // 2)
-        return Spectrum(np.array(self.frequencies), self.amplitude)
-
     def require_window_to_fit(self) -> None:
         if self.rotary_dim > self.head_dim - self.rotary_start:
-            raise _bad_width(self.rotary_dim, self.head_dim - self.rotary_start)
+            raise self._bad_width(self.rotary_dim)
 
-    def refuse_what_scaling_cannot_set(self) -> None:
-        """A config's `rope_parameters` holds these too, and ignoring them would be wrong."""
+    def require_scaling_to_agree(self) -> None:
+        """A config's `rope_parameters` may state the base, the width and the axes too."""
         scaling = self.scaling or {}
         if scaling.get("rope_theta") not in (None, self.base):
             raise ValueError(
@@ -106,72 +105,43 @@ class Settings:
 
     def warn_of_unread_keys(self) -> None:
         """A mistyped key would otherwise leave its default in force."""
-        given = {key: x for key, x in (self.scaling or {}).items() if x is not None}
-        if given and (unread := {*unread_keys(given)} - UNSCALED_KEYS):
+        keys = {key: x for key, x in (self.scaling or {}).items() if x is not None}
+        if keys and (unread := {*unread_keys(keys)} - UNSCALED_KEYS):
             warnings.warn(
-                f"{scheme_of(given)} scaling does not apply these keys: {sorted(unread, key=str)}",
+                f"{scheme_of(keys)} scaling does not apply these keys: {sorted(unread, key=str)}",
                 stacklevel=3,
             )
 
+    def _checked_width(self, width: int | None) -> int:
+        pairs = len(self.given.frequencies) if self.given else 0
+        if width is None:
+            width = 2 * pairs or self.head_dim - self.rotary_start
+        else:
+            width = require_integer("rotary_dim", width, 2, MAX_HEAD_DIM)
+        if width % 2 or width <= 0:
+            raise self._bad_width(width)
+        if pairs and 2 * pairs != width:
+            raise ValueError(
+                f"frequencies must list a number for each of rotary_dim's {width // 2} pairs, "
+                f"got {pairs}"
+            )
+        return width
 
-def checked_settings(
-    *,
-    head_dim: int,
-    base: float | None,
-    pairing: str,
-    rotary_dim: int | None,
-    rotary_start: int,
-    scaling: Mapping[str, Any] | None,
-    axes: Sequence[int] | None,
-    layout: str,
-    frequencies: Any,
-    amplitude: float = 1.0,
-    ntk_exponent: float | None = None,
-) -> Settings:
-    head_dim = require_integer("head_dim", head_dim, 2, MAX_HEAD_DIM)
-    rotary_start = require_integer("rotary_start", rotary_start, 0)
-    if frequencies is not None:
-        frequencies = _checked_frequencies(frequencies)
-        if scaling is not None:
-            raise ValueError("scaling must be None with frequencies: scale those yourself")
-    if rotary_dim is not None:
-        width = require_integer("rotary_dim", rotary_dim, 2, MAX_HEAD_DIM)
-    else:
-        width = head_dim - rotary_start if frequencies is None else 2 * len(frequencies)
-    if width % 2 or width <= 0:
-        raise _bad_width(width, head_dim - rotary_start)
-    if frequencies is not None and 2 * len(frequencies) != width:
-        raise ValueError(
-            f"frequencies must list a number for each of rotary_dim's {width // 2} pairs, "
-            f"got {len(frequencies)}"
+    def _bad_width(self, width: int) -> ValueError:
+        return ValueError(
+            "rotary_dim must be even and from 2 to head_dim - rotary_start, which is "
+            f"{self.head_dim - self.rotary_start}, got {width}"
         )
-    return Settings(
-        head_dim,
-        None if base is None and frequencies is not None else require_positive("base", base),
-        require_choice("pairing", pairing, PAIRINGS),
-        width,
-        rotary_start,
-        None if scaling is None else _frozen(scaling),
-        None if axes is None else _checked_axes(axes, width // 2),
-        require_choice("layout", layout, LAYOUTS),
-        frequencies,
-        amplitude,
-        ntk_exponent,
-    )
-
-
-def _bad_width(width: int, room: int) -> ValueError:
-    return ValueError(
-        f"rotary_dim must be even and from 2 to head_dim - rotary_start, which is {room}, "
-        f"got {width}"
-    )
 
 
 def _frozen(scaling: Mapping[str, Any]) -> Mapping[str, Any]:
     if not isinstance(scaling, Mapping):
-        raise TypeError(f"scaling must be a dict or None, got {type(scaling).__name__}")
+        raise TypeError(
+            f"scaling must be a dict or None, got {type(scaling).__name__}. If it is a "
+            "subclass's own number, such as head_dim ** -0.5, keep it under another name."
+        )
     lists = {key: np.asarray(x).tolist() if np.ndim(x) == 1 else x for key, x in scaling.items()}
-    return FrozenDict({key: (*x,) if isinstance(x, list) else x for key, x in lists.items()})
+    return _FrozenDict({key: (*x,) if isinstance(x, list) else x for key, x in lists.items()})
 
 
 def _checked_axes(axes: Sequence[int], pairs: int) -> tuple[int, ...]:
@@ -180,7 +150,8 @@ def _checked_axes(axes: Sequence[int], pairs: int) -> tuple[int, ...]:
     return tuple(require_integer("each of axes", axis, 0, _MAX_AXES - 1) for axis in axes)
 
 
-def _checked_frequencies(frequencies: Any) -> tuple[float, ...]:
+def given_spectrum(frequencies: Any, base: object, scaling: object) -> Spectrum:
+    """The argument `frequencies`, beside which the other two must have their defaults."""
     if is_tensor(frequencies):
         if not frequencies.stop_gradient:
             raise ValueError(
@@ -190,4 +161,8 @@ def _checked_frequencies(frequencies: Any) -> tuple[float, ...]:
         frequencies = frequencies.astype("float64").numpy()
     if np.ndim(frequencies) != 1 or not 0 < len(frequencies) <= MAX_HEAD_DIM // 2:
         raise ValueError(f"frequencies must list a number for each pair, got {frequencies!r}")
-    return tuple(require_finite("each of frequencies", x) for x in frequencies)
+    if scaling is not None:
+        raise ValueError("scaling must be None with frequencies: scale those yourself")
+    if base is None or require_positive("base", base) != DEFAULT_BASE:
+        raise ValueError(f"base must be left out with frequencies, got {base}")
+    return Spectrum(np.array([require_finite("each of frequencies", x) for x in frequencies]))
