@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import paddle
@@ -31,8 +31,9 @@ class _Setting(Generic[_T]):
     def __set_name__(self, _: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, rope: RotaryEmbedding | None, _: type | None = None) -> _T:
-        return cast(_T, self if rope is None else getattr(rope._ops.settings, self._name))
+    def __get__(self: Any, rope: RotaryEmbedding | None, _: type | None = None) -> _T:
+        value: _T = self if rope is None else getattr(rope._ops.settings, self._name)
+        return value
 
 
 @untranslated

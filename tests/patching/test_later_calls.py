@@ -222,6 +222,24 @@ def test_nor_across_a_write_that_is_not_counted(rng):
         assert_same([Writes()(*args, ids)], [expected])
 
 
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_undoing_unwraps_the_writes_in_whichever_order_they_were_wrapped(rng, order):
+    def rope(x, cos, sin, ids):
+        return turn(x, cos[ids][:, :, None], sin[ids][:, :, None])
+
+    def other_rope(x, cos, sin, ids):
+        return turn(x, cos[ids + 1][:, :, None], sin[ids + 1][:, :, None])
+
+    model = paddle.nn.LayerList([caller_of(rope), caller_of(other_rope)])
+    args = *tensors(rng, (2, 7, 3, 16), (30, 16), (30, 16)), paddle.arange(14).reshape([2, 7])
+    before = paddle.Tensor.copy_
+    with fused_rope_paddle.patch(model), never_unfused():
+        for i in order:
+            model[i](*args)
+        assert paddle.Tensor.copy_ is not before
+    assert paddle.Tensor.copy_ is before
+
+
 def test_nor_into_a_cuda_graph(rng):
     args = long_table_arguments(rng)
     with fused_rope_paddle.patch(model := Layers()):

@@ -1,8 +1,9 @@
 """Puts code that cannot be edited on the fused kernel.
 
 `search` and `candidates` find the functions that might be rotations, and put a `replacement` in
-each one's place. That has `judging` find one of the `recipes` for each form of call, and `reads`
-tell the forms apart. `norm` moves the q/k norm into the same kernel.
+each one's place. `reads` sorts its calls into *forms*, which differ only in their tensors' values.
+`judging` tries the function once for each form, and gives one of the `recipes` or a refusal.
+`norm` moves the q/k norm into the same kernel.
 """
 
 from __future__ import annotations
@@ -46,7 +47,8 @@ class Patch:
     @property
     def calls(self) -> dict[str, Counts]:
         """For each of those names, the calls so far that were `.fused` and `.unfused`."""
-        entries = sorted(self._listed(), key=lambda x: x.fused)  # A decorator shares its name.
+        # A function and its decorator's wrapper share a name. The one that is fused counts.
+        entries = sorted(self._listed(), key=lambda x: x.fused)
         counts = {x.name: x.counts() for x in entries}
         return {name: counts[name] for name in (*self.replaced, *self.skipped)}
 
@@ -69,13 +71,9 @@ class Patch:
         lines = [f"Replaced {len(self.replaced)}, skipped {len(self.skipped)}"]
         for name in self.replaced:
             fused, unfused = calls[name].fused, calls[name].unfused
-            counts = (
-                f"{fused} calls fused, {unfused} unfused" if fused or unfused else "not called yet"
-            )
-            lines.append(
-                f"  replaced {name}: {counts}"
-                + f", as {reasons.get(name)}" * bool(reasons.get(name))
-            )
+            counts = f"{fused} calls fused, {unfused} unfused"
+            why = f", as {reasons[name]}" if reasons.get(name) else ""
+            lines += [f"  replaced {name}: {counts if fused or unfused else 'not called yet'}{why}"]
         lines += [f"  skipped  {name}: {reason}" for name, reason in self.skipped.items()]
         return "\n".join(lines)
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack
 from types import CellType, ModuleType
 from typing import Any, NamedTuple
 
 
 class Binding(NamedTuple):
-    """An entry of a dictionary, such as a module's globals, of a class, or a closure's cell."""
+    """A dictionary's entry (such as a global), a class's attribute, or a closure's cell."""
 
     holder: dict[Any, Any] | type | CellType
     key: Any = None
@@ -33,6 +34,13 @@ class Binding(NamedTuple):
         else:
             setattr(self.holder, self.key, new)
 
+    def exchange(self, old: object, new: object, restore: ExitStack) -> None:
+        """Swaps a function until `restore` closes, also inside a staticmethod or classmethod."""
+        held: Any = self.get()
+        if held is old or getattr(held, "__func__", None) is old:
+            self.swap(held, new := new if held is old else type(held)(new))
+            restore.callback(self.swap, new, held)
+
 
 def module_globals_holding(function: object) -> Iterator[tuple[ModuleType, str]]:
     for module in list(sys.modules.values()):
@@ -40,6 +48,11 @@ def module_globals_holding(function: object) -> Iterator[tuple[ModuleType, str]]
         if issubclass(type(module), ModuleType):
             names = list(globals_of(module).items())
             yield from ((module, name) for name, value in names if value is function)
+
+
+def swap_in_modules(old: object, new: object) -> None:
+    for module, name in module_globals_holding(old):
+        globals_of(module)[name] = new
 
 
 def globals_of(module: ModuleType) -> dict[str, object]:

@@ -14,15 +14,16 @@ from paddle.incubate.nn import functional as incubate
 from .. import functional
 from .._compat import devices
 from .._compat.to_static import untranslated
-from .bindings import Binding, globals_of, module_globals_holding
+from .bindings import globals_of, module_globals_holding, swap_in_modules
 from .report import ALREADY_REPLACED, OUT_OF_REACH, Counts, Entry
+from .search import Reference
 
-# Older versions of Paddle lack the second.
+# Older versions of Paddle lack fused_partial_rope.
 BUILT_INS = [name for name in functional.drop_in_calls if hasattr(incubate, name)]
 
 
 class _BuiltIn(Entry):
-    """The drop-in counts its own calls, as it must stand in the built-in's place unwrapped."""
+    """Reads the drop-in's own count of calls, so that no wrapper need stand around it."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name=f"{incubate.__name__}.{name}")
@@ -32,23 +33,21 @@ class _BuiltIn(Entry):
     def counts(self) -> Counts:
         return Counts(self._calls() - self._before, self.unfused)
 
-    def stop(self) -> None:
+    def freeze(self) -> None:
         last = self._calls()
         self._calls = lambda: last
 
 
-def built_in_named(function: Any) -> str | None:
-    """If it is Paddle's, or ours in its place."""
-    is_one = function.__name__ in BUILT_INS and str(function.__module__).startswith(
-        ("paddle.", functional.__name__)
-    )
-    return str(function.__name__) if is_one else None
+def is_built_in(function: Any) -> bool:
+    """Whether it is one of Paddle's two functions, or our drop-in for one."""
+    module = str(function.__module__)
+    return function.__name__ in BUILT_INS and module.startswith(("paddle.", functional.__name__))
 
 
-def replace_built_ins(held: Mapping[str, list[Binding | None]], restore: ExitStack) -> list[Entry]:
-    """In all modules, and in the places that are given for each name."""
+def replace_built_ins(held: Mapping[str, list[Reference]], restore: ExitStack) -> list[Entry]:
+    """Replaces each named built-in in all modules, and wherever its references hold it."""
     entries: list[Entry] = []
-    for name, bindings in held.items():
+    for name, references in held.items():
         built_in, ours = getattr(incubate, name), getattr(functional, name)
         entry = _BuiltIn(name)
         if inspect.unwrap(built_in) is inspect.unwrap(ours):
@@ -57,22 +56,20 @@ def replace_built_ins(held: Mapping[str, list[Binding | None]], restore: ExitSta
         else:
             entries.append(entry)
             ours = _by_device(built_in, ours, entry) if devices.OTHER_DEVICES else ours
-            restore.callback(_replace(built_in, ours))
-            restore.callback(entry.stop)
-        for binding in bindings:
-            function = getattr(old := binding and binding.get(), "__func__", old)
+            _replace_in_modules(built_in, ours, restore)
+            restore.callback(entry.freeze)
+        for function, _, binding in references:
             if not binding:
                 entries.append(Entry(name=f"another reference to {name}", reason=OUT_OF_REACH))
             elif str(function.__module__).startswith("paddle."):
-                binding.swap(old, new := ours if function is old else staticmethod(ours))
-                restore.callback(binding.swap, new, old)
+                binding.exchange(function, ours, restore)
     return entries
 
 
 def _by_device(
     built_in: Callable[..., Any], ours: Callable[..., Any], entry: Entry
 ) -> Callable[..., Any]:
-    """Ours, except on a device that we have no kernels for."""
+    """Calls the drop-in, or the built-in on a device that we have no kernels for."""
 
     @untranslated
     @functools.wraps(ours)
@@ -84,23 +81,20 @@ def _by_device(
     return function
 
 
-def _replace(built_in: object, ours: object) -> Callable[[], None]:
-    """Returns what undoes it."""
+def _replace_in_modules(built_in: object, ours: object, restore: ExitStack) -> None:
     ours_before = set(module_globals_holding(ours))
     replaced = set(module_globals_holding(built_in))
-    for module, name in replaced:
-        globals_of(module)[name] = ours
+    swap_in_modules(built_in, ours)
 
-    def restore() -> None:
+    @restore.callback
+    def undo() -> None:
+        # A module that was imported meanwhile may have asked for our function by its own name.
         for module, name in set(module_globals_holding(ours)) - ours_before:
             if (module, name) in replaced or not _imports_this_package(module):
                 globals_of(module)[name] = built_in
 
-    return restore
-
 
 def _imports_this_package(module: ModuleType) -> bool:
-    """If so, it may have asked for our function by name, and keeps it."""
     try:
         return __name__.partition(".")[0] in inspect.getsource(module)
     except (OSError, TypeError):  # It has no source.

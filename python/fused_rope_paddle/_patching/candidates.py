@@ -12,8 +12,8 @@ from typing import Any
 from paddle import nn
 
 from .._compat.layers import is_of_a_layer
-from .bindings import Binding, globals_of, module_globals_holding
-from .built_ins import built_in_named, replace_built_ins
+from .bindings import Binding, globals_of, swap_in_modules
+from .built_ins import is_built_in, replace_built_ins
 from .code import facts_of, is_model_code
 from .norm import fuse_norms
 from .reads import originals
@@ -33,13 +33,13 @@ _PRODUCTS = {"as_complex", "view_as_complex", "complex", "addcmul"}
 
 def replace_rotations(target: nn.Layer | ModuleType, restore: ExitStack) -> list[Entry]:
     found: dict[FunctionType, list[Reference]] = {}
-    built_ins: dict[str, list[Binding | None]] = {}
+    built_ins: dict[str, list[Reference]] = {}
     for reference in references_from(target):
-        if name := built_in_named(reference.function):
-            built_ins.setdefault(name, []).append(reference.binding)
+        if is_built_in(reference.function):
+            built_ins.setdefault(reference.function.__name__, []).append(reference)
         elif reference.function in found or _might_rotate(reference):
             found.setdefault(reference.function, []).append(reference)
-    # Helpers of those are watched too, but are listed only once they are fused themselves.
+    # A candidate that only other candidates call is left out of the report until it is fused.
     outer = {x.function for x in references_from(target, found.__contains__)}
 
     entries = []
@@ -60,44 +60,34 @@ def replace_rotations(target: nn.Layer | ModuleType, restore: ExitStack) -> list
         )
 
     layers = None if isinstance(target, ModuleType) else target.sublayers(include_self=True)
-    held = (
-        globals_of(target).values() if isinstance(target, ModuleType) else map(type, layers or ())
-    )
+    held = globals_of(target).values() if layers is None else map(type, layers)
     kinds: list[Any] = [x for x in held if issubclass(type(x), type)]
     bases = dict.fromkeys(x for kind in kinds for x in filter(is_model_code, kind.__mro__))
     return entries + fuse_norms(bases, layers, restore)
 
 
 def _might_rotate(reference: Reference) -> bool:
-    """A wrong guess costs a little time: each function is judged on its first call."""
+    """Guesses from names and operators. A wrong yes costs only the judging of a first call."""
     function, name, _ = reference
-    if function in originals:
-        return (
-            "self" not in function.__code__.co_varnames
-            and "layer" not in function.__code__.co_varnames
-        )
+    if function in originals:  # An earlier patch's rotation is listed again, but not its norm.
+        return {"self", "layer"}.isdisjoint(function.__code__.co_varnames)
     if not is_model_code(function) or _MAKER.match(name.replace("__call__", "call")):
         return False
-    inner = inspect.unwrap(
-        function, stop=lambda x: type(vars(x)["__wrapped__"]) is not FunctionType
-    )
-    code, facts = inner.__code__, facts_of(inner.__code__)
+    inner = inspect.unwrap(function, stop=lambda x: not inspect.isfunction(vars(x)["__wrapped__"]))
+    code, names = inner.__code__, facts_of(inner.__code__).names
     parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    calls_one = any(re.match(r"_*rotate_", x) for x in (*facts.names, *code.co_freevars))
+    calls_one = any(re.match(r"_*rotate_", x) for x in (*names, *code.co_freevars))
     takes_tables = any(map(_TABLES.search, parameters))
     if name in ("forward", "__call__"):  # Most only make the tables, or pass them on.
         is_rotary = _ROTATION.search(inner.__qualname__.rpartition("<locals>")[2])
-        hands_on = is_rotary and any(
-            re.match(r"_*apply_\w*(rot|rope)", x) and "mrope" not in x for x in facts.names
-        )
-        return bool((is_rotary or takes_tables) and (calls_one or hands_on or _turns(inner)))
-    is_named = _ROTATION.search(f"{name} {inner.__name__}")
-    return bool(
-        (is_named or takes_tables or calls_one) and any(map(_turns, functions_in_reach(function)))
-    )
+        applies = any(re.match(r"_*apply_\w*(rot|rope)", x) and "mrope" not in x for x in names)
+        rotates = calls_one or (is_rotary and applies) or _multiplies_and_adds(inner)
+        return bool((is_rotary or takes_tables) and rotates)
+    is_likely = _ROTATION.search(f"{name} {inner.__name__}") or takes_tables or calls_one
+    return bool(is_likely) and any(map(_multiplies_and_adds, functions_in_reach(function)))
 
 
-def _turns(function: FunctionType) -> bool:
+def _multiplies_and_adds(function: FunctionType) -> bool:
     facts = facts_of(function.__code__)
     products = facts.operators.count("*") + 2 * ("multiply" in facts.names)
     sums = {"+", "-", "add", "sum"} & {*facts.operators, *facts.names}
@@ -118,22 +108,13 @@ def _install(replacement: Replacement, bindings: list[Binding], restore: ExitSta
     restore.callback(replacement.retire)
     restore.callback(_swap_in_layers, function, original)
     for binding in bindings:
-        held: Any = binding.get()  # The function, or a staticmethod or classmethod around it.
-        if held is original or getattr(held, "__func__", None) is original:
-            new = function if held is original else type(held)(function)
-            binding.swap(held, new)
-            restore.callback(binding.swap, new, held)
-    _swap_in_modules(original, function)
-    restore.callback(_swap_in_modules, function, original)
-
-
-def _swap_in_modules(old: object, new: object) -> None:
-    for module, name in module_globals_holding(old):
-        globals_of(module)[name] = new
+        binding.exchange(original, function, restore)
+    swap_in_modules(original, function)
+    restore.callback(swap_in_modules, function, original)
 
 
 def _swap_in_layers(old: object, new: object) -> None:
-    """In those that were made or copied meanwhile, which could not be pickled otherwise."""
+    """A layer that was made or copied during the patch could not be pickled with `old` in it."""
     for holder in gc.get_referrers(old):
         if type(holder) is dict and is_of_a_layer(holder):
             holder |= {name: new for name, x in holder.items() if x is old}

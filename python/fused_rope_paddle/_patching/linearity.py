@@ -1,6 +1,6 @@
-"""Finds in a function's source what is idle on today's values, and may not be on later ones.
+"""Finds in a function's source the operations that no trial shows, as they do nothing yet.
 
-Such are a bias that is still 0, and a mask for positions that have not come yet.
+Examples are adding a bias that is still 0, and masking positions that have not come yet.
 """
 
 from __future__ import annotations
@@ -10,12 +10,13 @@ from collections import defaultdict
 from types import CodeType, FrameType
 
 from .._arguments import is_tensor
-from .code import PICKS, codes_in, reads_any, tree_of
+from .code import PICKS, codes_in
+from .source import reads_any, tree_of
 from .trials import cast, is_float
 
 
 class Variables:
-    """Watches a trial whose data is NaN, which marks all that is made of the data."""
+    """Learns which variables hold tensors and which hold data, from a trial with NaN for data."""
 
     def __init__(self) -> None:
         self._tensors: dict[CodeType, set[str]] = defaultdict(set)
@@ -40,12 +41,12 @@ class Variables:
                 for found in (self._tensors, self._data)
             )
             for node in ast.walk(tree):
-                if _could_bend(node, tensors, data):
+                if _may_be_nonlinear(node, tensors, data):
                     return f"`{ast.unparse(node)}` may make it more than a rotation for some values"
         return None
 
 
-def _could_bend(node: ast.AST, tensors: set[str], data: set[str]) -> bool:
+def _may_be_nonlinear(node: ast.AST, tensors: set[str], data: set[str]) -> bool:
     match node:
         case ast.BinOp(ast.List() | ast.Tuple()) | ast.BinOp(right=ast.List() | ast.Tuple()):
             return False

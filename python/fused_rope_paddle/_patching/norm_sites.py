@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from .code import names_in, statements_after, tree_of
 from .report import Refusal
+from .source import are_names, arguments_of, items_of, names_in, statements_after, tree_of
 
 QK_NORM = re.compile(r"(q|k|query|key)_?(layer_?)?norm|norm_(q|k)")
+_IN_PLACE = re.compile(r"[a-z]_$|set_value")
 
 
 class Site(NamedTuple):
@@ -21,7 +22,7 @@ class Site(NamedTuple):
     lines: range
     rotation: str  # The global function that gets the result,
     argument: int | str  # as this argument.
-    ranks: frozenset[int]  # Those at which the transposes in between leave the last dimension last.
+    ranks: frozenset[int]  # Each ndim for which the transposes on the way keep head_dim last.
 
 
 def sites_in(code: CodeType) -> list[Site]:
@@ -48,6 +49,7 @@ def _assignments(statement: ast.stmt) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 
 def _under_transposes(node: ast.expr) -> tuple[ast.expr, set[int]]:
+    """The `x` of `x.transpose(...)`, and each ndim for which its last dimension stays last."""
     match node:
         case ast.Call(ast.Attribute(inner, "transpose"), arguments, keywords):
             try:
@@ -55,7 +57,7 @@ def _under_transposes(node: ast.expr) -> tuple[ast.expr, set[int]]:
             except ValueError:
                 return node, set()
             inner, ranks = _under_transposes(inner)
-            if len(dims) == 2:  # They are swapped.
+            if len(dims) == 2:  # As in PyTorch: the two are swapped.
                 return inner, {n for n in ranks if n - 1 not in (dims[0] % n, dims[1] % n)}
             order = dims[0] if len(dims) == 1 else dims
             return inner, {n for n in ranks if len(order) == n and order[-1] % n == n - 1}
@@ -68,30 +70,24 @@ def _site(tree: ast.FunctionDef, code: CodeType, call: ast.Call) -> Site:
     first, *rest = statements_after(tree.body, call.lineno) or [ast.Pass()]
     chains = [(target, *_under_transposes(value)) for target, value in _assignments(first)]
     target, _, ranks = next((x for x in chains if x[1] is call), (None, None, set()))
-    if (
-        not isinstance(target, ast.Name)
-        or target.id in code.co_cellvars
-        or "locals" in code.co_names
-    ):
+    name = target.id if isinstance(target, ast.Name) else None
+    if name is None or name in code.co_cellvars or "locals" in code.co_names:
         raise refusal
-    name, between = target.id, list[ast.stmt]()
     for i, statement in enumerate(rest):
         uses = [x for x in ast.walk(statement) if isinstance(x, ast.Name) and x.id == name]
         match statement:
-            case ast.Assign([results], ast.Call(ast.Name(rotation), args, keywords)) if uses:
-                given = [*enumerate(args), *((x.arg, x.value) for x in keywords)]
-                places = [place for place, x in given if x in uses]
+            case ast.Assign([results], ast.Call(ast.Name(rotation), args) as taker) if uses:
+                places = [place for place, x in arguments_of(taker) if x in uses]
                 reads = [x for x in uses if isinstance(x.ctx, ast.Load)]
-                is_rebound = any(
-                    getattr(x, "id", "") == name for x in getattr(results, "elts", [results])
-                )
+                is_rebound = any(getattr(x, "id", "") == name for x in items_of(results))
+                # An earlier call of the rotation would take this norm for its own.
+                taken = {*code.co_varnames, *code.co_freevars, *names_in(*rest[:i])}
                 if (
                     len(places) == len(reads) == 1
                     and places[0] is not None
                     and not any(isinstance(x, ast.Starred) for x in args)
                     and (is_rebound or name not in names_in(*rest[i + 1 :]))
-                    and rotation
-                    not in {*code.co_varnames, *code.co_freevars, *_other_calls(between, name)}
+                    and rotation not in taken
                 ):
                     lines = range(call.lineno, (call.end_lineno or 0) + 1)
                     return Site(attribute, lines, rotation, places[0], frozenset(ranks))
@@ -102,23 +98,13 @@ def _site(tree: ast.FunctionDef, code: CodeType, call: ast.Call) -> Site:
                 ranks, uses = ranks & kept, [x for x in uses if x not in (target, inner)]
         if uses or not _is_harmless(statement):
             raise refusal
-        between.append(statement)
     raise refusal
 
 
-def _other_calls(between: list[ast.stmt], name: str) -> set[str]:
-    """If the rotation is among these, an earlier call of it would take this norm."""
-    return {x for statement in between for x in names_in(statement) if x != name}
-
-
 def _is_harmless(statement: ast.stmt) -> bool:
-    """It cannot leave the function, or write to the norm's input, which is read only later."""
+    """Whether it can neither return nor write to the norm's input, which is now read later."""
     if isinstance(statement, ast.If):
         return all(map(_is_harmless, [*statement.body, *statement.orelse]))
-    targets = [
-        x for target, _ in _assignments(statement) for x in getattr(target, "elts", [target])
-    ]
-    in_place = any(
-        re.search(r"[a-z]_$|set_value", getattr(x, "attr", "")) for x in ast.walk(statement)
-    )
-    return bool(targets) and all(type(x) is ast.Name for x in targets) and not in_place
+    targets = [target for target, _ in _assignments(statement)]
+    in_place = any(_IN_PLACE.search(getattr(x, "attr", "")) for x in ast.walk(statement))
+    return bool(targets) and all(map(are_names, targets)) and not in_place

@@ -29,35 +29,38 @@ class Norm(NamedTuple):
     offset: float
 
 
+Norms = Mapping[int, Norm]  # By the index of the tensor that each is for.
+
+
 @dataclass(frozen=True)
 class Part:
     """One result, and the tensor that it is the rotation of."""
 
     index: int  # Among the call's tensors.
-    start: int  # Of the window.
+    start: int  # Where in a head the window starts.
     width: int
-    dtype: str = ""  # Of the result, where it is not the data's.
-    strides: tuple[int, ...] = ()  # Of the result. None if it is contiguous.
+    dtype: str = ""  # The result's, if it is not the data's.
+    strides: tuple[int, ...] = ()  # The result's, if it is not contiguous.
 
 
 @dataclass
 class Recipe:
     parts: list[Part]
     pairing: str
-    # With the call's own tables: where they are, and the op's other options.
+    # If cos and sin are arguments: their indices among the tensors, and the op's other options.
     tables: tuple[int, int] | None = None
     unsqueeze_dim: int | None = None
     per_pair: bool = False
     inverse: bool = False
     prepares_tables: bool = False  # They have more columns, or another dtype, than the op takes.
-    # With tables that the function is asked for.
+    # Otherwise, how to ask the function for them: see `probes`.
     heads_dim: int = 0
     asks_in_float32: bool = True
     changes_state: bool = False
 
-    container: Any = None  # The type that holds the results, and where it holds None.
-    gaps: Sequence[int] = ()
-    reorders: bool = False  # Some result lies in another order than its data.
+    container: Any = None  # tuple or list, unless the function returns a lone tensor.
+    gaps: Sequence[int] = ()  # Where that holds None.
+    reorders: bool = False  # Some result's order in memory differs from its input's.
     _ops: dict[object, Op] = field(default_factory=dict, init=False)
     _masks: dict[object, list[Tensor]] = field(default_factory=dict, init=False)
 
@@ -84,9 +87,8 @@ class Recipe:
             x = tensors[part.index]
             dtype, x = dtype_name(x.dtype), x.detach() if paddle.in_dynamic_mode() else x
             ones = self._masks_for(part, x, wide(dtype))[0]
-            probe = (
-                paddle.zeros_like(paddle.slice(x, [self.heads_dim], [0], [1]), ones.dtype) + ones
-            )
+            one_head = paddle.slice(x, [self.heads_dim], [0], [1])
+            probe = paddle.zeros_like(one_head, ones.dtype) + ones
             tensors[part.index] = probe if self.asks_in_float32 else cast(probe, dtype)
         return tensors
 
@@ -95,14 +97,9 @@ class Recipe:
         for part, y in zip(self.parts, answers, strict=True):
             x = tensors[part.index]
             dtype = wide(part.dtype or dtype_name(x.dtype))
-            y = cast(
-                y if part.width == x.shape[-1] else y[..., part.start : part.start + part.width],
-                dtype,
-            )
-            cos, sin = (
-                (y * mask).sum(self.heads_dim, keepdim=True)
-                for mask in self._masks_for(part, x, dtype)[1:]
-            )
+            y = y if part.width == x.shape[-1] else y[..., part.start : part.start + part.width]
+            y, masks = cast(y, dtype), self._masks_for(part, x, dtype)[1:]
+            cos, sin = ((y * mask).sum(self.heads_dim, keepdim=True) for mask in masks)
             tables.append((cos, sin))
         return tables
 
@@ -112,13 +109,11 @@ class Recipe:
         if (key := (part, dtype, is_eager and str(x.place))) in self._masks:
             return self._masks[key]
         columns = np.arange(part.width)
-        reads = columns < part.width // 2 if self.pairing == "half" else columns % 2 == 0
-        first = (
-            columns % 2 == 0 if self.pairing == "adjacent" else columns < part.width // 2
-        ) * 1.0
-        ones = np.pad(
-            [reads, ~reads], [(0, 0), (part.start, x.shape[-1] - part.start - part.width)]
-        )
+        low, even = columns < part.width // 2, columns % 2 == 0
+        reads = low if self.pairing == "half" else even  # Where a pair's first element is read,
+        first = 1.0 * (even if self.pairing == "adjacent" else low)  # and where it is written.
+        after = x.shape[-1] - part.start - part.width
+        ones = np.pad([reads, ~reads], [(0, 0), (part.start, after)])
         arrays = [np.array(y, np.float64) for y in (ones, [first, 1 - first], [1 - first, -first])]
         shape = [2, *[1] * (x.ndim - 2 - self.heads_dim), -1]
         if not is_eager:
@@ -126,8 +121,8 @@ class Recipe:
         self._masks[key] = [from_numpy(y.astype(dtype).reshape(shape), x.place) for y in arrays]
         return self._masks[key]
 
-    def takes(self, norms: Mapping[int, Norm], tensors: Sequence[Tensor], tables: Tables) -> bool:
-        """Whether the op can apply these norms, each to the tensor with its index."""
+    def takes(self, norms: Norms, tensors: Sequence[Tensor], tables: Tables) -> bool:
+        """Whether the op can apply these norms too."""
         table, dims = tables[0][0], tensors[self.parts[0].index].ndim - 1
         shares = self.unsqueeze_dim is not None or table.ndim <= dims or 1 in table.shape[:-1]
         return (
@@ -138,11 +133,7 @@ class Recipe:
         )
 
     def rotate(
-        self,
-        tensors: Sequence[Tensor],
-        tables: Tables,
-        norms: Mapping[int, Norm],
-        keeps_order: bool,
+        self, tensors: Sequence[Tensor], tables: Tables, norms: Norms, keeps_order: bool
     ) -> list[Tensor]:
         """Parts that have the same tables are one launch."""
         groups = [self.parts] if len(tables) == 1 else [[part] for part in self.parts]
@@ -156,44 +147,37 @@ class Recipe:
                 if part.index in norms:
                     weight, eps, offset = norms[part.index]
                     inputs, normalised = [*inputs, weight], normalised + name
-            op = self._op(i, are_learned(*pair), normalised, eps, offset, keeps_order)
+            op = self._op(i, are_learned(*pair), keeps_order, normalised, eps, offset)
             outputs += op(*inputs, *pair)
         return outputs
 
     @functools.cached_property
     def shortcut(self) -> Callable[[list[Tensor]], Any] | None:
-        """What serves a call that needs nothing but the op, with the least work on the host."""
+        """Serves a call with the least work on the host, if it needs nothing but the op."""
         if not self.tables or self.prepares_tables or self.reorders or self.parts[0].dtype:
             return None
         (cos, sin), data = self.tables, [part.index for part in self.parts]
-        pick, ops = itemgetter(*data, cos, sin), [self._op(0, x, "", 0, 0, False) for x in (0, 1)]
+        pick, ops = itemgetter(*data, cos, sin), [self._op(0, x, False, "", 0, 0) for x in (0, 1)]
 
         def serve(tensors: list[Tensor]) -> Any:
-            is_fixed = tensors[cos].stop_gradient and tensors[sin].stop_gradient
-            op = ops[not is_fixed and are_learned(tensors[cos], tensors[sin])]
-            return self.packed(op(*pick(tensors)))
+            if tensors[cos].stop_gradient and tensors[sin].stop_gradient:
+                return self.packed(ops[0](*pick(tensors)))
+            return self.packed(ops[are_learned(tensors[cos], tensors[sin])](*pick(tensors)))
 
         return serve
 
-    def _op(
-        self,
-        group: int,
-        learned: int,
-        normalised: str,
-        eps: float,
-        offset: float,
-        keeps_order: bool,
-    ) -> Op:
-        if (key := (group, learned, normalised, eps, offset, keeps_order)) not in self._ops:
+    def _op(self, group: int, learned: int, keeps_order: bool, *norm: object) -> Op:
+        """`norm` is the last three arguments of apply_op."""
+        if (key := (group, learned, keeps_order, norm)) not in self._ops:
             parts = self.parts if self.tables else self.parts[group : group + 1]
             options = self.unsqueeze_dim, self.pairing, self.per_pair, parts[0].start, self.inverse
-            op = apply_op(len(parts) == 2, bool(learned), *options, normalised, eps, offset)
+            op = apply_op(len(parts) == 2, bool(learned), *options, *norm)
             orders = [part.strides for part in parts]
             self._ops[key] = op if keeps_order else op.with_output_orders(orders)
         return self._ops[key]
 
     def packed(self, outputs: Any) -> Any:
-        """As the function returns them."""
+        """The outputs in the container that the original returns."""
         for i in self.gaps:
             outputs.insert(i, None)
         return self.container(outputs) if self.container else outputs[0]

@@ -19,7 +19,7 @@ class Counts:
 class Entry(Counts):
     name: str = ""
     reason: str = ""  # Why a call was last left unfused. If none was ever fused, it is skipped.
-    is_listed: bool = True  # False for another one's helper, until it is fused itself.
+    is_listed: bool = True  # False for a helper of another replaced function.
 
     def counts(self) -> Counts:
         return Counts(self.fused, self.unfused)
@@ -34,6 +34,6 @@ class Undecided(Refusal):
 
 
 def summary_of(error: Exception) -> str:
-    """Without the hints and the C++ source line that Paddle adds."""
+    """Its first line, without the C++ source location that Paddle adds."""
     first_line = str(error).strip().partition("\n")[0].partition(" (at ")[0]
     return f"{type(error).__name__}: {textwrap.shorten(first_line, 120)}"

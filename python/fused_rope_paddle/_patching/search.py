@@ -20,7 +20,7 @@ from .reads import originals
 class Reference(NamedTuple):
     """One way in which the model reaches a function."""
 
-    function: Any  # A FunctionType, which as a field mypy would take for a method.
+    function: Any  # A FunctionType. With that annotation mypy would take it for a method.
     name: str  # What it is called there.
     binding: Binding | None  # None where it cannot be exchanged, as in a functools.partial.
 
@@ -41,10 +41,10 @@ def references_from(
 
 
 def functions_in_reach(function: FunctionType) -> list[FunctionType]:
-    """Itself, its helpers, and the methods of its class that it names."""
+    """The function, its helpers, and the methods of its class that it names."""
     owner = function.__globals__.get(function.__qualname__.partition(".")[0])
     found = [function]
-    for caller in found:  # It grows.
+    for caller in found:  # The loop appends to it.
         inner = (originals.get(x.function, x.function) for x in _used_by(caller, owner))
         found += [x for x in dict.fromkeys(inner) if x not in found and is_model_code(x)]
     return found
@@ -73,13 +73,13 @@ def _in_module(module: ModuleType) -> Iterator[Reference]:
 def _methods(kind: Any) -> Iterator[Reference]:
     for base in filter(is_model_code, kind.__mro__):
         for name, value in vars(base).items():
-            # A constructor names parts that this model may not have. What it kept is an attribute.
+            # A constructor names parts that this model may lack. Those it has are attributes.
             if name != "__init__":
                 yield from _functions_in(value, name, Binding(base, name))
 
 
 def _used_by(function: FunctionType, owner: object = None) -> Iterator[Reference]:
-    """Python does not record what an attribute belongs to, so each name is tried on each object."""
+    """Bytecode does not say whose attribute a name is, so each name is tried on each object."""
     names = sorted(facts_of(function.__code__).names)
     found = [(name, Binding(function.__globals__, name)) for name in names]
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)

@@ -16,14 +16,17 @@ from paddle import Tensor
 
 from .._arguments import dtype_name, is_tensor
 from .._compat.constants import from_numpy
+from .._compat.writes import versions_of
 from ..functional import drop_in_calls
 from .code import facts_of, is_model_module
-from .reads import Call, Reads, order_of
+from .reads import Call, order_of
 from .report import Refusal, summary_of
 
-is_trial = contextvars.ContextVar("is_trial", default=False)  # Then replacements stand aside.
+Watch = Callable[[FrameType], None]
+is_trial = contextvars.ContextVar("is_trial", default=False)  # If so, replacements run originals.
 
 _ON_THE_HOST = "it reads a tensor on the host, so any call could take another path"
+# Names that the model's code must not use, and why.
 _OBJECTIONS = {
     r"dropout.*|rand.*|normal|uniform|bernoulli|multinomial|seed|choices?|shuffle": (
         "it draws random numbers"
@@ -35,9 +38,10 @@ _OBJECTIONS = {
     r"isnan|isinf|isfinite|nan_to_num": "it uses {}, so it is a rotation for some values only",
     r"get_flags|globals|eval|exec|next": "it uses {}, so what it reads cannot be watched",
 }
-# Of Paddle's functions, when the model's code calls them.
+# Functions of Paddle that the model's code must not call, and why.
 _CALLS = dict.fromkeys(["__bool__", "__array__", "_int_", "_float_", "_index_"], _ON_THE_HOST)
 _CALLS |= {"__call__": "it calls another layer or object", "dropout": "it draws random numbers"}
+# Libraries whose functions give the same for the same arguments.
 _STEADY = {"paddle", "numpy", "einops", "math", "builtins", "operator", "_operator", "functools"}
 _STEADY |= {"_functools", "itertools", "contextlib", "collections", "typing", "logging", "warnings"}
 _STEADY |= {"None", __name__.partition(".")[0]}
@@ -53,8 +57,9 @@ def trial() -> Iterator[None]:
         is_trial.reset(token)
 
 
-def _objection(frame: FrameType, reads: Reads, has_state: bool) -> str | None:
-    """To a function that is about to run."""
+def _objection(frame: FrameType, call: Call) -> str | None:
+    """Why the function that is about to run in `frame` must not, if there is a reason."""
+    reads = call.reads
     code = frame.f_code
     if code.co_name in drop_in_calls:
         return "it calls a fused op"
@@ -73,52 +78,45 @@ def _objection(frame: FrameType, reads: Reads, has_state: bool) -> str | None:
     for name in sorted(facts.globals | facts.names & sys.modules.keys() & {*code.co_varnames}):
         value = frame.f_globals.get(name, sys.modules.get(name))
         owner = value if issubclass(type(value), (ModuleType, type)) or callable(value) else None
-        module = str(
-            getattr(owner, "__name__" if isinstance(owner, ModuleType) else "__module__", None)
-        )
-        if not is_model_module(module) and module.partition(".")[0] not in _STEADY:
+        module = getattr(owner, "__name__" if isinstance(owner, ModuleType) else "__module__", None)
+        if not is_model_module(module) and str(module).partition(".")[0] not in _STEADY:
             return f"it uses {name}, so what it reads cannot be watched"
     in_place = {x for x in facts.names if re.fullmatch(r"[a-z]\w*_", x) and hasattr(Tensor, x)}
     in_place |= facts.names & {"set_value", "assign", "increment"}
-    if has_state and (in_place - _RESHAPES or "STORE_SUBSCR" in facts.operators):
+    if call.state_tensors and (in_place - _RESHAPES or "STORE_SUBSCR" in facts.operators):
         return "it may write to a tensor that outlives the call"
     return None
 
 
-def run(
-    reads: Reads,
-    call: Call,
-    tensors: Sequence[object],
-    watch: Callable[[FrameType], None] | None = None,
-) -> Any:
-    """The call with these for its given tensors. Raises only Refusals.
+def run(call: Call, tensors: Sequence[object], watch: Watch | None = None) -> Any:
+    """Makes the call with `tensors` in place of its arguments' tensors. Raises only Refusals.
 
     `watch` gets each frame of the model's code as it starts and as it ends.
     """
     objections: list[str] = []
 
     def on_call(frame: FrameType, event: str, _: object) -> Any:
-        is_watched = watch and frame.f_code in reads.codes and event != "line"
+        is_watched = watch and frame.f_code in call.reads.codes and event != "line"
         if watch and is_watched:
             watch(frame)
         if event != "call":
             return on_call
-        if objection := _objection(frame, reads, len(call.tensors) > call.given):
+        if objection := _objection(frame, call):
             objections.append(objection)  # The function might catch the exception.
             raise Refusal(objection)
         return on_call if is_watched else None
 
     args, kwargs = call.arguments_with(tensors)
-    versions = [x.inplace_version for x in tensors if isinstance(x, Tensor)]
+    versions = versions_of(tensors)
     debugger = sys.gettrace()
     sys.settrace(on_call)
     try:
-        result = reads.function(*args, **kwargs)
+        result = call.reads.function(*args, **kwargs)
     except Exception as error:
         raise Refusal([*objections, f"it raises {summary_of(error)}"][0]) from error
     finally:
         sys.settrace(debugger)
-    if versions != [x.inplace_version for x in tensors if isinstance(x, Tensor)]:
+    if versions != versions_of(tensors):
         objections.append("it changes its arguments in place")
     if objections:
         raise Refusal(objections[0])
@@ -126,7 +124,7 @@ def run(
 
 
 def lacks_a_kernel(refusal: Refusal) -> bool:
-    """As the CPU does for much 16-bit arithmetic."""
+    """Whether Paddle had no kernel for the dtype, as on the CPU for much 16-bit arithmetic."""
     return "is not registered" in str(refusal.__cause__)
 
 
@@ -143,7 +141,7 @@ def wide(dtype: str) -> str:
 
 
 def copy_of(x: Tensor) -> Tensor:
-    """In the same order in memory."""
+    """A detached copy whose dimensions lie in memory in the same order as x's."""
     order = order_of(x.shape, x.strides)
     if x.is_contiguous():
         return x.detach().clone()
@@ -151,7 +149,7 @@ def copy_of(x: Tensor) -> Tensor:
 
 
 def noise(shape: Sequence[int], dtype: str, place: Any, seed: int, largest: float) -> Tensor:
-    """It varies along every dimension, but only two at a time cross from the host."""
+    """Random values, summed from small 2-D arrays so that little is copied from the host."""
     if "complex" in dtype:
         real = "float32" if dtype == "complex64" else "float64"
         return paddle.complex(*(noise(shape, real, place, 99 * seed + i, largest) for i in (1, 2)))
@@ -160,14 +158,13 @@ def noise(shape: Sequence[int], dtype: str, place: Any, seed: int, largest: floa
         rng.uniform(-1, 1, [n if i in (dim, leading) else 1 for i, n in enumerate(shape)])
         for dim in range(leading)
     )
-    first, *rest = (
-        from_numpy(np.asarray(x * largest / leading, wide(dtype)), place) for x in terms
-    )
+    arrays = (np.asarray(x * largest / leading, wide(dtype)) for x in terms)
+    first, *rest = (from_numpy(x, place) for x in arrays)
     return cast(sum(rest, first), dtype)
 
 
 def are_close(ours: Sequence[Tensor], theirs: Sequence[Tensor], tolerance: float) -> bool:
-    """To a share of the largest value."""
+    """`tolerance` is a share of the largest value in each of `theirs`."""
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return False
     pairs = ((cast(a, "float32"), cast(b, "float32")) for a, b in zip(ours, theirs, strict=True))
