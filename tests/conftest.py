@@ -24,7 +24,7 @@ def _current_device(request):
 
 @pytest.fixture(autouse=True)
 def _warn_again():
-    """Else a warning that is given once could fail only the first test that causes it."""
+    """Resets the warnings that are given once, so that every test can see them."""
     dispatch._warn_once.cache_clear()
 
 

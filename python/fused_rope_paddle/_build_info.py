@@ -2,7 +2,7 @@
 
 import importlib.util
 import json
-import zlib  # noqa: F401  Loaded after Paddle 2.6, as by numpy.random, it binds to a copy and crashes.
+import zlib  # noqa: F401  Imported after Paddle 2.6, it would use Paddle's copy and crash.
 from pathlib import Path
 
 FOLDER = Path(__file__).parent
@@ -25,7 +25,7 @@ def _read() -> dict[str, str]:
 
     # Not is_compiled_with_cuda(), which ROCm builds claim too.
     found = _describe(paddle.version.full_version, str(paddle.version.cuda()) != "False")
-    commit = info.get("paddle_commit", paddle.version.commit)
+    commit = info["paddle_commit"]
     if found == wanted and commit != paddle.version.commit:  # Builds from source are all 0.0.0.
         wanted, found = f"{wanted} at commit {commit}", f"commit {paddle.version.commit}"
     if found != wanted:

@@ -34,7 +34,7 @@ def zigzag_in_documents(
 
 
 def _as_array(cu_seqlens: Any) -> Any:
-    """Of NumPy, if the host can read the values without waiting."""
+    """A NumPy array if the host can read the values without waiting, or else the tensor."""
     if is_tensor(cu_seqlens):
         if any_distributed([cu_seqlens]):
             raise ValueError("cu_seqlens must be a plain tensor or a list, got a distributed one")
@@ -67,7 +67,7 @@ def _check(bounds: NDArray[Any], seq_len: int | Tensor, chunks: int) -> None:
 
 
 def _checked_on_device(bounds: Tensor, chunks: int) -> Tensor:
-    """Gathers them from an index out of range if one is bad, which fails with no wait."""
+    """Makes a bad bound fail in Paddle's gather, so that the host need not read the bounds."""
     steps = bounds - paddle.concat([bounds[:1] * 2, bounds[:-1]])  # The first must be 0.
     is_bad = (steps < 0) | (bounds < 0) | (steps % chunks != 0)
     index = paddle.ones_like(bounds).cumsum(0) - 1
@@ -78,7 +78,7 @@ def _positions(
     library: ModuleType, bounds: Any, seq_len: Any, world_size: int, ranks: Sequence[int]
 ) -> list[Any]:
     """`library` is NumPy or Paddle. The last of `bounds` ends the padding."""
-    starts = bounds // world_size  # Among one rank's tokens.
+    starts = bounds // world_size  # Where each document starts among one rank's tokens.
     tokens = library.arange(seq_len // world_size, dtype="int64")
     following = library.searchsorted(starts, tokens + 1)  # Each token's document, plus 1.
     start, end = library.take(starts, following - 1), library.take(starts, following)

@@ -69,7 +69,7 @@ def _batch_major(name: str, table: Tensor, t: Tensor) -> Tensor:
 
 
 def _require_dense(name: str, x: Tensor) -> None:
-    """Here Paddle's transpose sees the tensors before the op can refuse them."""
+    """The op checks this too, but Paddle's transpose would meet the tensor first."""
     require_tensor(name, x)
     if "float" not in (dtype := dtype_name(x.dtype)):
         raise TypeError(f"{name} must be floating-point, got {dtype}")

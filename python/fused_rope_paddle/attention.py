@@ -43,7 +43,7 @@ class SelfMultiheadAttention(paddle.nn.Layer):
         self.dropout = require_probability("dropout", dropout)
         self.rope = None if rope is None else _checked_rope(rope, self.head_dim)
         bias_attr = None if require_flag("bias", bias) else False
-        # As three square projections would start.
+        # The initial weights that three separate square projections would have.
         start = paddle.nn.initializer.XavierUniform(self.embed_dim, self.embed_dim)
         self.qkv_proj = paddle.nn.Linear(self.embed_dim, 3 * self.embed_dim, start, bias_attr)
         self.out_proj = paddle.nn.Linear(self.embed_dim, self.embed_dim, None, bias_attr)
@@ -71,7 +71,7 @@ class SelfMultiheadAttention(paddle.nn.Layer):
         if positions is not None and self.rope is None:
             raise ValueError("positions must be None in a layer without rope")
         q, k, v = self._split(self.qkv_proj(x), positions)
-        # Scaled afterwards, the product could overflow float16.
+        # q is scaled first, or the product could overflow float16.
         scores = paddle.matmul(q * self.head_dim**-0.5, k, transpose_y=True)
         weights = masked_softmax_dropout(
             scores, mask, p=self.dropout, causal=causal, training=self.training
@@ -87,7 +87,7 @@ class SelfMultiheadAttention(paddle.nn.Layer):
         if self.rope is None:
             parts = qkv.reshape([0, 0, 3 * self.num_heads, self.head_dim]).split(3, axis=2)
         else:
-            _require_fit(self.rope, self.head_dim)  # Its attributes may have been set since.
+            _checked_rope(self.rope, self.head_dim)  # Again, as its attributes can be set.
             parts = self.rope.split_qkv(qkv, self.num_heads, self.num_heads, positions)
             if self.rope.layout == "bhsd":
                 return list(parts)
@@ -97,13 +97,9 @@ class SelfMultiheadAttention(paddle.nn.Layer):
 def _checked_rope(rope: object, head_dim: int) -> RotaryEmbedding:
     if not isinstance(rope, RotaryEmbedding):
         raise TypeError(f"rope must be None or a RotaryEmbedding, got {type(rope).__name__}")
-    _require_fit(rope, head_dim)
-    return rope
-
-
-def _require_fit(rope: RotaryEmbedding, head_dim: int) -> None:
     if rope.head_dim != head_dim or rope.layout not in ("bshd", "bhsd"):
         raise ValueError(
             f"rope must have a head_dim of {head_dim} and the layout bshd or bhsd, "
             f"got {rope.head_dim} and {rope.layout}"
         )
+    return rope

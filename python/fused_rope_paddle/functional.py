@@ -5,11 +5,7 @@ from __future__ import annotations
 import paddle
 from paddle import Tensor
 
-from ._arguments import (
-    require_flag,
-    require_positive,
-    require_tensor,
-)
+from ._arguments import require_flag, require_positive, require_tensor
 from ._compat.amp import cast_as_for, is_amp_on, without_amp
 from ._compat.context_parallel import may_be_split
 from ._compat.to_static import untranslated
@@ -73,7 +69,7 @@ def fused_rotary_position_embedding(
 def _built_in(
     has_k: bool, has_v: bool, neox: bool | None, time_major: bool | None, base: float
 ) -> Rotation:
-    """Paddle takes None for False."""
+    """As in Paddle, None counts as False."""
     adjacent = neox is not None and require_flag("use_neox_rotary_style", neox)
     time_major = time_major is not None and require_flag("time_major", time_major)
     return Rotation(
@@ -156,7 +152,7 @@ def apply_rotary_pos_emb(
 def _no_turn(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     with without_amp():
         ones, zeros = paddle.ones_like(cos), paddle.zeros_like(sin)
-    ones.stop_gradient = zeros.stop_gradient = True  # A program would pass on the tables' wish.
+    ones.stop_gradient = zeros.stop_gradient = True  # A program copies it from the tables.
     return ones, zeros
 
 
@@ -171,7 +167,7 @@ def fused_partial_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """
     for name, value in (("x", x), ("cos", cos)):
         require_tensor(name, value)
-        if value.ndim != 4:  # Else a table's rows would meet the heads.
+        if value.ndim != 4:  # Fewer would broadcast the table's rows along the heads.
             raise ValueError(f"{name} must have 4 dimensions, got shape {list(value.shape)}")
     if is_amp_on():
         (x,), (cos, sin) = cast_as_for("fused_partial_rope", (x,), (cos, sin))

@@ -271,20 +271,16 @@ class RotaryEmbedding(paddle.nn.Layer):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Splits the packed projection, normalises and rotates q and k, all in one pass.
 
+        The arguments not listed are as for calling the layer.
+
         Args:
             qkv: The layout's batch and sequence, then (num_heads + 2 * num_kv_heads) * head_dim.
             num_heads: Of q. All that qkv holds: for a plain tensor under fleet, this rank's.
             num_kv_heads: Of k, and of v.
-            positions: As for calling the layer.
-            seq_len: Likewise.
-            q_weight: Likewise.
-            k_weight: Likewise.
-            eps: Likewise.
             packing: "concat" has all of q, then k, then v. "grouped" has each kv head's q heads,
                 then its k and its v, and may be sharded along its last dimension.
             out_dtype: qkv's dtype, or for inference float8_e4m3fn, which saturates at 448.
             scale: Multiplies q, k and v before they are rounded.
-            weight_offset: As for calling the layer.
 
         Returns:
             Contiguous q, k and v in the layer's layout.

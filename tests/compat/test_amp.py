@@ -20,7 +20,7 @@ NAME = "fused_rotary_position_embedding"
 
 @contextlib.contextmanager
 def auto_cast(level="O1", allowed=(), blocked=(), promote=False):
-    """Sets what paddle.amp.auto_cast would, for that does nothing without a GPU."""
+    """Like paddle.amp.auto_cast, which does nothing without a GPU."""
     tracer = paddle.base.framework._dygraph_tracer()
     before = (tracer._amp_level, tracer._amp_dtype, tracer._use_promote, tracer._get_amp_op_list())
     tracer._amp_level, tracer._amp_dtype = getattr(core.AmpLevel, level), "bfloat16"

@@ -26,7 +26,7 @@ DOCUMENTED_HEADERS = {
     "paddle/phi/common/data_type.h",
     "paddle/phi/core/distributed/auto_parallel/inferspmd_utils.h",
 }
-# What those or compat/'s own headers bring along.
+# The headers that those, or the ones in compat/, include in turn.
 UNDOCUMENTED = re.compile(
     r"\b(egr::|paddle::(pybind|experimental|framework)|(set_)?impl\(|\w+_autograd_meta|Dense\b|"
     r"DenseTensor\b|DistTensor|DeviceContext|Allocation\b|OpMetaInfo(Map)?\b|\w+Factory|context->)"
@@ -70,7 +70,7 @@ def imported():
 
 @functools.cache
 def words_in_headers():
-    """Those of Paddle's that we include."""
+    """Every word in the headers of Paddle that we include."""
     headers = {x for path in SOURCES for x in headers_in(path)}
     headers = {x for x in headers if HAS_SHARDING_RULES or not re.search("spmd|dist", x)}
     command = ["c++", *PADDLE_FLAGS, "-E", "-P", "-x", "c++", "-"]
@@ -96,7 +96,7 @@ def test_every_symbol_without_a_header_is_in_the_list():
     "name", ["PyCheckTensor", "CheckAndTrans2Contiguous", "RegisterOperatorWithMetaInfoMap"]
 )
 def test_beside_a_paddle_that_lacks_one_the_import_says_so(tmp_path, name):
-    """Our libraries get a name that Paddle lacks. There is one in each, and one that is weak."""
+    """Renames an imported symbol to one that Paddle lacks: one in each library, and a weak one."""
     copy = shutil.copytree(FOLDER, tmp_path / FOLDER.name)
     for library in copy.glob("*.so"):
         library.write_bytes(library.read_bytes().replace(name.encode(), f"{name[:-1]}_".encode()))

@@ -37,7 +37,7 @@ OWNERS = {
     "_to_static_mode_guard_": None if hasattr(dygraph, "to_static_mode_guard") else dygraph,
     "_use_promote": AMP_STATE,
 }
-OURS = ("self", "other", "rope", "sys")  # Or at least not Paddle's.
+OURS = ("self", "other", "rope", "sys")  # Variables that never hold an object of Paddle's.
 INNER_MODULES = re.compile(r"paddle\.(base|framework|jit\.(dy2static|sot|marker))|import.* base\b")
 
 

@@ -22,7 +22,7 @@ for name in [*SCHEMAS, *(f"{name}_eager" for name in SCHEMAS), "fused_rope_recor
 
 
 def test_importing_registers_none_of_the_ops_twice():
-    """Before 3.2, Paddle logs a line for each recorder as it passes over them."""
+    """Before 3.2, Paddle logs a line for each recorder as it skips them."""
     output = run_python("-c", "import os; os.dup2(1, 2); import fused_rope_paddle")
     lines = [line for line in output.splitlines() if "registered" in line]
     is_old = (paddle.version.major, paddle.version.minor) in (("2", "6"), ("3", "0"), ("3", "1"))

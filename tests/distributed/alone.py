@@ -20,7 +20,7 @@ from tests.support.oracle import Rotation, frequencies
 LINE = dist.ProcessMesh(np.arange(8))
 GRID = dist.ProcessMesh(np.arange(8).reshape(2, 4))
 CUBE = dist.ProcessMesh(np.arange(8).reshape(2, 2, 2))
-# The cube is slow, and shows little on rank 7, whose index is the same on every axis.
+# The 3-D mesh is slow, and shows little on rank 7, whose index is the same on every axis.
 MESHES = [LINE, GRID] if dist.get_rank() == 7 else [LINE, GRID, CUBE]
 BY_SEQUENCE = [dist.Shard(1)]
 ROTATION = Rotation.by_base(np.arange(16), 8, "adjacent")
@@ -39,7 +39,7 @@ def test_nothing_is_sent(mesh):
 
 
 def test_nor_for_tables_that_broadcast():
-    # A mesh for each of the ranks that run this. On the line, the last has the odd shards.
+    # A mesh for each of the ranks that run this. On the 1-D mesh, the last has uneven shards.
     check_apply_without_traffic(LINE if dist.get_rank() == 7 else GRID, has_peers=False)
 
 

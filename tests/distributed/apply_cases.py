@@ -54,7 +54,7 @@ class Apply:
         return sum(map(self.oracle.table_gradients, data, incoming)).reshape(self.tables.shape)
 
     def of_tables(self, where):
-        """How the tables are placed beside a q that is placed so."""
+        """The tables' placements, given q's."""
         return "".join(x if x in self.table_dims else "-" for x in where)
 
 

@@ -59,7 +59,7 @@ def losses(order, positions, mesh=None, backend="p2p"):
     batch = [tensor(x, "int64") for x in (text[:, :-1], text[:, 1:])]
     if mesh is not None:
         plan = {"decoder": dist.PrepareContextParallel(backend)}
-        if backend == "p2p":  # The other's plan for attention needs an all-to-all.
+        if backend == "p2p":  # The other backend's attention needs an all-to-all.
             plan["decoder.attention"] = dist.ContextParallel()
         config = {"cp_config": {"parallelize_plan": plan}}
         model, optimizer = dist.parallelize(model, optimizer, mesh, config)
@@ -79,7 +79,7 @@ def check_training():
     from paddle.distributed.auto_parallel.ring_attention import shard_seq_load_balance
 
     ranks = dist.get_world_size()
-    mesh = dist.ProcessMesh(np.arange(ranks)[:, None], dim_names=["sep", "mp"])  # It needs both.
+    mesh = dist.ProcessMesh(np.arange(ranks)[:, None], dim_names=["sep", "mp"])  # Both axes.
     counting = dist.shard_tensor(paddle.arange(SEQ), mesh, [dist.Replicate()] * 2)
     order = dist.unshard_dtensor(shard_seq_load_balance(counting, 0)).numpy()
 

@@ -19,7 +19,7 @@ def assert_on_stage(actual, expected, stage):
     assert actual.process_mesh == STAGES[stage]
     if stage == "inside":
         assert_shard(actual, expected, STAGES[stage], BY_SEQUENCE)
-    else:  # The next stage sizes what it receives by these.
+    else:  # The next stage allocates its inputs by these shapes.
         assert (actual.shape, actual.placements) == (list(expected.shape), BY_SEQUENCE)
         assert actual.dtype == paddle.float32
         assert not actual._local_value()._is_initialized()

@@ -34,7 +34,7 @@ def zigzag(tokens, rank):
 
 
 class Model(paddle.nn.Layer):
-    """Its tokens are the numbers of X's rows."""
+    """Its tokens are indices into the rows of X."""
 
     def forward(self, tokens, ids=None, rope=ROPE, reorder=None):
         q = paddle.nn.functional.embedding(tokens, tensor(X.reshape(SEQ, -1)))

@@ -37,7 +37,7 @@ CONFIGS = {
     "Qwen3": model("qwen3", 1024, 16, 40960, head_dim=128)
     | {"rope_parameters": {"rope_type": "default", "rope_theta": 1000000}},
     "Phi-2": model("phi", 2560, 32, 2048, rope_theta=1e4, partial_rotary_factor=0.4),
-    # Its shape, with made-up factors.
+    # The released config's keys, with made-up factors.
     "Phi-4 mini": model("phi3", 3072, 24, 131072, partial_rotary_factor=0.75, **{ORIGINAL: 4096})
     | scaled(
         1e4, type="longrope", short_factor=[1.0] * 48, long_factor=np.geomspace(1, 48, 48).tolist()

@@ -90,7 +90,7 @@ def test_through_views(rng, transpose_output_memory):
 
 @pytest.mark.parametrize("name", ["fused_rope_q", "fused_rope_apply_qk"])
 def test_by_what_the_second_derivative_was_given(rng, name):
-    """Nothing but the lost term leads there. The second may run again, and k goes unused."""
+    """That input is reached only through the second derivative's own graph. k goes unused."""
     entry = CATALOGUE[name]
     arrays = entry.draw(rng)
     inputs = entry.tensors(arrays, grad=True)

@@ -71,7 +71,7 @@ def test_the_layer_under_recompute_as_the_manual_has_it(rng, form):
 
 
 def as_view(array, grad):
-    """It starts inside its memory, and has gaps."""
+    """A view of the same values that starts inside its memory and has gaps."""
     padded = np.pad(array, [(1, 0)] * (array.ndim - 1) + [(2, 2)], constant_values=7)
     view = tensor(padded)[(np.s_[1:],) * (array.ndim - 1) + (np.s_[2:-2],)]
     view.stop_gradient = not grad

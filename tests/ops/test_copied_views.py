@@ -31,7 +31,7 @@ def busy(x):
 
 
 def static(function):
-    """One with a closure would be left untranslated after a break in its graph."""
+    """to_static would leave a function with a closure untranslated after a graph break."""
     assert not function.__closure__
     return paddle.jit.to_static(function, full_graph=False)
 

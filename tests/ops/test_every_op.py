@@ -67,7 +67,7 @@ def test_values_and_gradients(device, rng, name):
 
 
 def second_derivative(entry, inputs, incoming, probes, by, differentiate):
-    """By the variable `by`, or else by what came in: for a linear op, the op on the probes."""
+    """With respect to the variable `by`, or else to the incoming gradients."""
     outputs = [out * g for out, g in zip(entry.call(*inputs), incoming, strict=True)]
     first = differentiate(outputs, inputs[: len(entry.variables)])
     products = [x * probe for x, probe in zip(first, probes, strict=True)]

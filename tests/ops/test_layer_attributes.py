@@ -15,7 +15,7 @@ LINEAR = {"rope_type": "linear", "factor": 2}
 
 
 def check(rng, rope, ids=None, positions=None):
-    """Both ops, by the formula with the attributes that the layer shows."""
+    """Compares the call and split_qkv with the formula for the attributes that the layer shows."""
     ids = np.arange(5) / (rope.scaling or {"factor": 1})["factor"] if ids is None else ids
     rotation = Rotation.by_base(ids, rope.rotary_dim, rope.pairing, rope.base, rope.rotary_start)
     x = sample(rng, (2, 5, 3, rope.head_dim))

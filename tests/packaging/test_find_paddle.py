@@ -11,7 +11,7 @@ from tests.support.helpers import ROOT
 
 
 def environment(folder, cuda_version=None, claims=""):
-    """Its interpreter. With a `cuda_version` it has what passes for Paddle 9.9."""
+    """Makes one, and returns its Python. With a `cuda_version` it has a fake Paddle 9.9."""
     venv.create(folder, symlinks=True)
     if cuda_version is not None:
         (site,) = folder.glob("lib/*/site-packages")

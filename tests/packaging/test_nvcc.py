@@ -17,7 +17,7 @@ ARCHITECTURES = {
 
 
 def program(path, on_option, otherwise):
-    """It prints one text if its first argument is a long option but --version, else the other."""
+    """A fake tool. It prints one text for a long option other than --version, else the other."""
     path.parent.mkdir(parents=True, exist_ok=True)
     script = f"case $1 in --list*|--query*) echo '{on_option}';; *) echo '{otherwise}';; esac"
     path.write_text(f"#!/bin/sh\n{script}\n")
@@ -38,7 +38,7 @@ def choose(tmp_path):
         folder = toolkit(tmp_path, version) / "bin"
         if driver:
             program(folder / "nvidia-smi", cards, f"| Driver Version: 1.2 CUDA Version: {driver} |")
-        else:  # To hide a real one.
+        else:  # To hide any real nvcc.
             (folder / "nvidia-smi").symlink_to(shutil.which("false"))
         script = tmp_path / "choose.cmake"
         script.write_text(f"cmake_minimum_required(VERSION 3.24)\ninclude({ROOT}/cmake/Nvcc.cmake)")

@@ -484,7 +484,7 @@ def test_new_lengths_need_no_new_check(rng, monkeypatch):
 
 
 def promotes(q, k, cos, sin):
-    """To the wider dtype, as `*` does where Paddle has a rule for the two."""
+    """Rotates in the wider dtype, as `*` does where Paddle can promote the two."""
     dtype = q.dtype if q.dtype == paddle.float64 else cos.dtype
     q, k, cos, sin = (x.astype(dtype) for x in (q, k, cos, sin))
     cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)

@@ -80,7 +80,7 @@ def test_recompute(rng, use_reentrant):
 
     expected = gradients(model)
     with fused_rope_paddle.patch(model):
-        first = gradients(recomputed)  # This one has the check inside it.
+        first = gradients(recomputed)  # The function is judged during this call.
         actual, calls = fused_calls(lambda: gradients(recomputed))
     assert calls == 2
     assert_same([*first, *actual], expected * 2)
@@ -182,7 +182,9 @@ def test_tracing_straight_after_patch(rng, name, full_graph):
     def call(args):
         return getattr(rotations, name)(*args)
 
-    call.__code__ = call.__code__.replace(co_name=name)  # Else the default mode opens every size.
+    call.__code__ = call.__code__.replace(
+        co_name=name
+    )  # Reused code makes to_static open all sizes.
     expected = results(call, args)
     with fused_rope_paddle.patch(rotations):
         traced = paddle.jit.to_static(call, full_graph=full_graph)
@@ -271,7 +273,7 @@ def test_on_a_gpu(rng):
 
 
 def test_bfloat16_under_to_static(rng):
-    """The check then traces a program of its own, in the middle of the model's."""
+    """Judging then traces a program of its own, in the middle of the model's."""
 
     def rotate(q, k, cos, sin):
         return rotations.plain(q, k, cos, sin)

@@ -79,7 +79,7 @@ def norm_in(patch):
 
 
 def run_both(model, args):
-    """The norm's counts and reason, once patched has equalled unpatched."""
+    """Asserts that the patch changes no result, and returns the norm's counts and reason."""
     expected = with_weights(model, args)
     with fused_rope_paddle.patch(model) as patch:
         actual = with_weights(model, args)

@@ -29,7 +29,7 @@ TEXT = {
 
 
 def with_random_weights(model, rng):
-    """Large ones: with the usual, attention is nearly uniform and positions hardly matter."""
+    """Large weights: with small ones, attention is nearly uniform and positions hardly matter."""
     for name, weight in model.named_parameters():
         mean = 1.0 if "norm" in name and weight.ndim == 1 else 0.0
         weight.set_value(tensor(rng.normal(mean, 0.15, weight.shape)).astype(weight.dtype))

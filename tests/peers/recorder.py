@@ -41,7 +41,7 @@ TAKE_MORE = {
     "IdeficsConfig",
     "T5Gemma2DecoderConfig",
 }
-# Those whose model needs other configs or libraries: the names of its rotary and its attention.
+# For models that need other configs or libraries: their rotary and attention classes.
 PARTS = {
     "CohereAsrV2DecoderConfig": ("CohereAsrV2RotaryEmbedding", "CohereAsrV2Attention"),
     "EvollaConfig": ("EvollaRotaryEmbedding", "EvollaAttention"),

@@ -131,7 +131,7 @@ def test_paddleocr_vision_tower_trains_as_before(rng):
 
 def test_ernie_vision_tower_trains_as_before(rng, monkeypatch):
     def attention(q, k, v, **_):
-        """For its flash attention, which has no CPU kernel."""
+        """Stands in for flash attention, which has no CPU kernel."""
         q, k, v = (x.astype("float32").transpose([0, 2, 1, 3]) for x in (q, k, v))
         scores = paddle.matmul(q, k, transpose_y=True) / q.shape[-1] ** 0.5
         return (paddle.nn.functional.softmax(scores) @ v).transpose([0, 2, 1, 3])
@@ -203,7 +203,7 @@ def test_ernie_with_its_fusion_flag_trains_on_the_drop_in(rng, kv_heads):
     model = ernie(True, num_key_value_heads=kv_heads)
     with fused_rope_paddle.patch():
         assert_all_close(output_and_gradients(model, tokens), expected)
-    # The built-in has no CPU kernel, so that was ours, and it is undone.
+    # Paddle's built-in has no CPU kernel, so a failure shows that the patch is undone.
     with pytest.raises(RuntimeError, match="fused_rotary_position_embedding"):
         model(tokens)
 

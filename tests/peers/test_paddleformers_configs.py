@@ -156,7 +156,7 @@ def test_vision_towers(rng, model_type):
     width = tower["hidden_size"] // (tower.get("num_heads") or tower["num_attention_heads"])
     positions, before = rng.integers(0, 40, (2, TOKENS)), sample(rng, (TOKENS, width))
     angles = rotary(width // 2)(40)[tensor(positions.T, "int64")].flatten(1)
-    if model_type != "paddleocr_vl":  # Whose function repeats the tables itself.
+    if model_type != "paddleocr_vl":  # Its function repeats the tables itself.
         angles = paddle.concat([angles, angles], axis=-1)
     q = tensor(before[:, None])
     after, _ = code.apply_rotary_pos_emb_vision(q, q, angles.cos(), angles.sin())

@@ -45,7 +45,7 @@ def test_dit_llama_which_multiplies_complex_numbers(rng, monkeypatch):
 def test_the_conformer_whose_heads_each_have_their_own_angles(rng, monkeypatch):
     names = ["MultiHeadedAttention", "RoPERelPositionMultiHeadedAttention"]
     code = classes_of("paddlespeech", "s2t/modules/attention.py", names, monkeypatch)
-    monkeypatch.setattr(paddle, "softmax", paddle.nn.functional.softmax)  # As its import means to.
+    monkeypatch.setattr(paddle, "softmax", paddle.nn.functional.softmax)  # Its import does this.
     model = with_random_weights(getattr(code, names[1])(4, 64, 0.0), rng)
     x, table = tensor(sample(rng, (3, 11, 64))), tensor(sample(rng, (1, 11, 64)))
     assert_patch_changes_nothing(

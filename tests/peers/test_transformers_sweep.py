@@ -1,10 +1,10 @@
 """from_config on every config class of transformers, against each layer of that model's code."""
 
 import collections
-import contextlib
 import copy
 import functools
 import json
+import re
 import warnings
 
 import pytest
@@ -111,15 +111,27 @@ def test_most_are_right_with_no_override():
     assert counts[RIGHT] >= 240
 
 
+def if_it_rotates(source, **overrides):
+    """The layer's arguments, or None where the config says that it does not rotate."""
+    try:
+        return arguments_from_config(source, overrides)
+    except ValueError as error:
+        if "do not rotate" not in str(error):
+            raise
+        return None
+
+
 def arguments_by_kind(source, kinds):
-    """With None for a kind that is refused."""
+    """With None for a kind that does not rotate. Some kind must."""
     by_kind = dict.fromkeys(kinds)
-    for kind in kinds:
-        with contextlib.suppress(ValueError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            rope = RotaryEmbedding(**arguments_from_config(source, {"layer_type": kind}))
-            window = rope.head_dim, rope.rotary_start, rope.pairing, rope.axes
-            by_kind[kind] = (*window, rope.amplitude, rope.frequencies.tolist())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for kind in kinds:
+            if arguments := if_it_rotates(source, layer_type=kind):
+                rope = RotaryEmbedding(**arguments)
+                window = rope.head_dim, rope.rotary_start, rope.pairing, rope.axes
+                by_kind[kind] = (*window, rope.amplitude, rope.frequencies.tolist())
+    assert any(by_kind.values())
     return by_kind
 
 
@@ -135,17 +147,12 @@ def test_the_saved_file_gives_what_the_object_does(name):
 
 
 def arguments_by_index(source, count):
-    """With None for a layer that does not rotate."""
-    by_index = [None] * count
-    for index in range(count):
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "from_config did not apply")
-                warnings.filterwarnings("error", "from_config found")
-                by_index[index] = arguments_from_config(source, {"layer_index": index})
-        except ValueError as error:
-            if "do not rotate" not in str(error):
-                raise
+    """With None for a layer that does not rotate. Some layer must."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "from_config did not apply")
+        warnings.filterwarnings("error", "from_config found")
+        by_index = [if_it_rotates(source, layer_index=index) for index in range(count)]
+    assert any(by_index)
     return by_index
 
 
@@ -158,7 +165,7 @@ def assert_needs_no_layer_types(config, **keys):
     assert arguments_by_index(released, count) == expected
 
 
-# Their classes have no pattern, so their defaults were given a list.
+# These classes have no pattern of layers, so default_configs.py gives them `layer_types`.
 REPAIRED = ("cohere_compass_text", "granitemoehybrid", "lfm2_moe")
 WITH_KINDS = [
     name
@@ -217,15 +224,44 @@ def test_a_bare_vision_config_has_the_types_defaults(name):
 NO_DEFAULTS = ("CohereCompassTextConfig", "FunAsrNanoConfig")
 
 
-@pytest.mark.parametrize(
-    "name", [x for x in FOLLOWED if not family(x).grid and x not in NO_DEFAULTS]
-)
-def test_a_bare_text_config_has_the_types_defaults(name):
+# By default these do not rotate, or have sizes with which their own code could not.
+UNUSABLE_DEFAULTS = [
+    f"{name}Config"
+    for names in (
+        "Bamba Esm GraniteMoeHybrid Zamba2 Qwen3OmniMoe Qwen3OmniMoeText Qwen3OmniMoeThinker",
+        "Glm46V Glm4Moe Glm4v Glm4vText Glm4vMoe Glm4vMoeText GlmImage GlmImageText Glmga",
+    )
+    for name in names.split()
+]
+
+
+def bare_and_whole(name):
+    """A config that has only its types, and the object that transformers makes of it."""
     cls, model = type(CONFIGS[name]), language_model(CONFIGS[name])
     bare = {"model_type": model.model_type}
     config = cls(text_config=dict(bare)) if hasattr(CONFIGS[name], "text_config") else type(model)()
-    source, kinds = {"model_type": cls.model_type, "text_config": bare}, kinds_of(config)
+    return {"model_type": cls.model_type, "text_config": bare}, config
+
+
+@pytest.mark.parametrize(
+    "name",
+    [x for x in FOLLOWED if not family(x).grid and x not in (*NO_DEFAULTS, *UNUSABLE_DEFAULTS)],
+)
+def test_a_bare_text_config_has_the_types_defaults(name):
+    source, config = bare_and_whole(name)
+    kinds = kinds_of(config)
     assert arguments_by_kind(source, kinds) == arguments_by_kind(config, kinds)
+
+
+@pytest.mark.filterwarnings("ignore:from_config")
+@pytest.mark.parametrize("name", UNUSABLE_DEFAULTS)
+def test_or_is_refused_for_the_same_reason_as_those(name):
+    source, config = bare_and_whole(name)
+    (kind,) = kinds_of(config) - {"linear_attention"} or ["linear_attention"]
+    with pytest.raises(ValueError, match=r"not rotate|rotary_dim|mrope_section") as expected:
+        RotaryEmbedding.from_config(config, layer_type=kind)
+    with pytest.raises(ValueError, match=re.escape(str(expected.value))):
+        RotaryEmbedding.from_config(source, layer_type=kind)
 
 
 @pytest.mark.parametrize(
@@ -251,5 +287,4 @@ def test_top_level_keys_reach_the_layers_that_transformers_gives_them_to(model_t
     config = cls(**copy.deepcopy(older))
     source = {key: value for key, value in cls().to_dict().items() if key != "rope_parameters"}
     expected = arguments_by_kind(config, kinds_of(config))
-    assert any(expected.values())
     assert arguments_by_kind(source | older, kinds_of(config)) == expected

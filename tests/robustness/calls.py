@@ -26,7 +26,7 @@ class Array:
     bad_ranks: tuple = (0, 6, 7)
     fixed: tuple = (-1,)  # The dimensions that must not grow.
     required: bool = False
-    is_distinct: bool = False  # As slots must be.
+    is_distinct: bool = False  # No value may repeat, as in slots.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -177,7 +177,7 @@ def public_calls(b, s, h, d):
 
 
 def op_calls(b, s, h, d):
-    """Likewise. Here the arguments are in the op's order."""
+    """Like public_calls, for the ops themselves, with the arguments in each op's order."""
     q, absent, one = lead(b, s, h, d), Value(None), Value(False)
     k = dataclasses.replace(operand(b, s, 1, d), required=True)
     narrow, table = (*NOT_FLOATS, "float64"), Array((s, d), bad_ranks=(0, 1, 3, 5))

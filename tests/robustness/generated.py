@@ -20,7 +20,7 @@ UP_TO_FLOAT32 = ["float32"] if IS_OLD else ["float16", "bfloat16", "float32"]
 DTYPES = [*UP_TO_FLOAT32, "float64"]
 LAYOUTS = ["bshd", "sbhd", "bhsd", "thd"]
 ALL_PAIRINGS = [*PAIRINGS, "adjacent_to_half"]
-LIMIT = 6  # Of the scalings that change with the length.
+LIMIT = 6  # The length above which dynamic NTK and LongRoPE change their frequencies.
 TWO_AXES = library.RotaryEmbedding(4, axes=[0, 1])
 GENERATORS = {}
 
@@ -152,7 +152,7 @@ def apply_rotary_pos_emb(source):
     batch, of_tables = 1 if layout == "thd" else source.one_of(1, source.batch), source.wider(dtype)
     shape = list(in_layout(np.empty((batch, source.seq, 1, columns)), layout).shape)
     dim = layout.index("h")
-    # As they are, the tables of a single token would not show the norm where the heads lie.
+    # From the tables of a single token, the norm could not tell which dimension is the heads.
     unsqueeze_dim = source.one_of(dim, dim - len(layout), dim if has_weights else None)
     if unsqueeze_dim is not None:
         del shape[dim]
@@ -399,7 +399,7 @@ def rms_norm_rope(source):
     dtype, width = source.one_of(*UP_TO_FLOAT32), source.one_of(2, 8, 12)
     leading = [2, source.batch, source.seq, 3][source.one_of(0, 1, 1, 2, 3, 4) :]
     rows = [source.one_of(1, n) for n in leading][source.one_of(0, 0, 1, 2, 4) :]
-    if len(rows) == 1 and len(leading) >= 3:  # Which is refused, unless it is one row.
+    if len(rows) == 1 and len(leading) >= 3:  # 2-D tables of several rows are refused.
         rows = [1, *rows] if source.flag() else [1]
     source.add("x", (*leading, width), dtype)
     of_tables = source.wider(dtype)

@@ -1,4 +1,4 @@
-"""Over 10,000 different calls with one bad argument: each raises, names it, and changes nothing."""
+"""Many calls of each function with one bad argument: each raises, names it, and writes nothing."""
 
 import dataclasses
 import re
@@ -14,11 +14,11 @@ EAGER_CALLS, STATIC_CALLS = 350, 70  # For each function and each op.
 NAMES = [*public_calls(2, 2, 2, 4), *op_calls(2, 2, 2, 4)]
 IN_PLACE = [name for name in NAMES if name.endswith(("rotate_", "_inplace", "append_kv"))]
 ALSO_CALLED = {"tokens": "num_tokens", "rotary_start": "width", "rotary_dim": "width"}
-ALSO_CALLED["positions"] = "position_ids"  # By a program, once it runs.
+ALSO_CALLED["positions"] = "position_ids"  # A running program knows only the op's name for it.
 
 
 def faults_of(rng, argument, eager, public):
-    """What may stand in the argument's place. A string makes a tensor that is broken so."""
+    """Bad stand-ins for an argument, as (kind, value). "emptied" and "sparse" break a tensor."""
     if not isinstance(argument, Array):
         return [("value", x) for x in argument.bad]
     shapes = [tuple(rng.integers(2, 4, rank).tolist()) for rank in argument.bad_ranks]
@@ -28,7 +28,7 @@ def faults_of(rng, argument, eager, public):
     arrays = [dataclasses.replace(argument, shape=tuple(shape)) for shape in shapes]
     arrays += [dataclasses.replace(argument, dtype=dtype) for dtype in argument.bad_dtypes]
     faults = [("array", x) for x in arrays]
-    if public:  # Straight at an op, Paddle's own parser would answer these.
+    if public:  # In a direct call of an op, Paddle's own parser would refuse these.
         faults += [("value", x) for x in ("text", [1.0], np.ones(2), 0.5)]
     if argument.required and (public or eager):
         faults.append(("value", None))
@@ -82,9 +82,10 @@ def run_statically(rng, function, plan, open_shapes):
 
 
 def try_faults(rng, name, count, eager):
-    public, tried = name in public_calls(2, 2, 2, 4), set()
+    public, tried, faulted = name in public_calls(2, 2, 2, 4), set(), set()
     run = run_eagerly if eager else run_statically
-    while len(tried) < count:
+    untried = set()  # Arguments whose faults have not come up yet.
+    while len(tried) < count or untried:
         b, s, h, pairs = rng.integers(2, 7, 4).tolist()
         function, arguments = (public_calls if public else op_calls)(b, s, h, 2 * pairs)[name]
         valid = {
@@ -94,7 +95,7 @@ def try_faults(rng, name, count, eager):
         # Whether it records a gradient or, in a program, leaves shapes open.
         variant = bool(rng.integers(2)) and name not in IN_PLACE and (eager or not public)
         if not tried:
-            run(rng, function, valid, variant)  # Else any fault would seem to be found.
+            run(rng, function, valid, variant)  # The call without a fault must succeed.
         faults = [(k, x) for k, v in arguments.items() for x in faults_of(rng, v, eager, public)]
         for index in rng.permutation(len(faults))[:25]:
             key, fault = faults[index]
@@ -108,10 +109,10 @@ def try_faults(rng, name, count, eager):
             assert error, f"{name} took {key} = {fault}"
             assert re.search(rf"\b({words})\b", str(error)), f"{name}, {key} = {fault}: {error}"
             tried.add(repr((plan, variant)))
-
-
-def test_there_are_enough():
-    assert len(NAMES) * EAGER_CALLS + (len(NAMES) - len(IN_PLACE)) * STATIC_CALLS >= 10_000
+            faulted.add(key)
+        untried = {key for key, _ in faults} - faulted
+    # Every argument of a public function has bad values. An op's flags, for example, have none.
+    assert not public or faulted == {*arguments}
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -50,7 +50,7 @@ def test_the_others_raise_along_every_path(rng, op, first_by, second_by):
         leaf.stop_gradient = name not in (first_by, second_by)
     out = case.call(leaves["x"], leaves["vector"])
     (first,) = paddle.grad([out * leaves["g"]], [leaves[first_by]], create_graph=True)
-    # The second term gives Paddle a path of its own, beside which ours could go missing.
+    # With a second term the gradient exists anyway, so a lost term of ours raises nothing.
     loss = (first * first).sum() + (leaves[second_by] ** 2).sum()
     with pytest.raises(NotImplementedError, match="no second derivative"):
         paddle.grad([loss], [leaves[second_by]])

@@ -73,7 +73,7 @@ def are_alike(call, *names):
 
 
 def precision(call):
-    """Of its roundings, and of the arithmetic before them."""
+    """The relative error of the call's roundings, and of the arithmetic before them."""
     arithmetic = np.finfo(np.float64 if call.dtype == "float64" else np.float32).eps
     rounding = float(ml_dtypes.finfo(numpy_dtype(call.dtype)).eps) / 2
     return call.roundings * rounding + 256 * arithmetic
@@ -123,7 +123,7 @@ class Trial:
         return Model(self.calls[0], self.routes, self.twins, self.wanting)
 
     def specs(self):
-        """What differs between the calls is open, and perhaps everything else."""
+        """InputSpecs that leave open the sizes that differ between calls, and sometimes all."""
         opens_all, specs = self.choices.random() < 0.3, []
         arguments = [self._arguments(call) for call in self.calls]
         has_linear = isinstance(self.calls[0].function, paddle.nn.Layer)

@@ -58,7 +58,7 @@ def test_softmax_0_1(rng):
 
 @pytest.mark.parametrize("release", ["0.2", "0.3"])
 def test_16_bits_with_frequencies(rng, release):
-    """A float16 layer with linear scaling by 2. 0.2 held an assign_value, and the op's one name."""
+    """A float16 layer with linear scaling by 2. 0.2 saved no _16bit name and no constant op."""
     x = sample(rng, (1, 5, 2, 8), "float16")
     out = paddle.jit.load(str(SAVED / f"scaled-float16-{release}"))(tensor(x, "float16"))
     assert out.dtype == paddle.float16

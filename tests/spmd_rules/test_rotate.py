@@ -89,7 +89,7 @@ def test_packed_tokens_shard_like_a_sequence(direction):
 @pytest.mark.parametrize("direction", ["forward", "backward", "reverse"])
 @pytest.mark.parametrize("source", [{}, {"cos": "rd", "sin": "rd"}], ids=["base", "long tables"])
 def test_a_shard_that_cannot_know_its_place_is_gathered(direction, source):
-    """Python never makes this call: it adds ids. One straight at the op must still be right."""
+    """Our Python would add ids here, but a direct call of the op must be right too."""
     for q in PLACEMENTS:
         assert ask(direction, "bshd", [q], source)[0] == [only(q, "bh")]
 

@@ -20,7 +20,7 @@ def test_rows_stay_sharded_where_they_have_ids_and_the_mask_follows(mask, ids):
     others = [mask, *(dim if dim in ids else ABSENT for dim in "bhq")]
     for given in map("".join, itertools.product("-+bhqk", repeat=2)):
         kept, scores = only(given, ids), spec(SCORES, given)
-        # The mask and the gradient ask for something else, and are not heard.
+        # The mask and the gradient are placed otherwise, and the rule follows the scores.
         specs = [spec(mask, only("kq", mask)), *map(spec, others[1:])]
         of_grad = grad_rule.infer_forward(scores, *specs, spec("1"), spec(SCORES, "hb"))
         for (ins, outs), last in [

@@ -10,7 +10,7 @@ from paddle.base import core, framework
 
 from .._arguments import dtype_name, is_tensor
 
-_get_state = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)  # 3.x, or else 2.6.
+_get_state = getattr(core, "_get_amp_attrs", framework._dygraph_tracer)  # The latter in 2.6.
 
 
 def is_amp_on() -> bool:
@@ -19,7 +19,7 @@ def is_amp_on() -> bool:
 
 
 def amp_settings() -> str:
-    """Empty while it is off."""
+    """AMP's level, dtype and promotion as a key, which is empty while AMP is off."""
     state = _get_state()
     level = state is not None and state._amp_level.value
     return f"{level} {state._amp_dtype} {state._use_promote}" if level else ""
@@ -27,7 +27,7 @@ def amp_settings() -> str:
 
 @contextlib.contextmanager
 def without_amp() -> Iterator[None]:
-    """At some levels AMP casts even the ops that only make a view, such as transpose."""
+    """Suspends AMP, which at some levels casts even ops that only make a view, like transpose."""
     if not is_amp_on():
         yield
         return
@@ -56,6 +56,6 @@ def cast_as_for(
 
 
 def _cast(x: Tensor, dtype: str, unless: str) -> Tensor:
-    """What is no floating-point tensor is left for the op to refuse."""
+    """Anything but a floating-point tensor passes unchanged, for the op to refuse."""
     castable = {"float16", "bfloat16", "float32"} - {dtype, unless}
     return x.astype(dtype) if is_tensor(x) and dtype_name(x.dtype) in castable else x

@@ -27,19 +27,19 @@ def transposed(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 def note_change(x: Tensor) -> None:
-    """So that an op that saved x's old values notices."""
+    """Counts a write to x, so that backward raises in an op that saved its old values."""
     x._bump_inplace_version()
 
 
 def note_overwritten(x: Tensor, result: Tensor) -> None:
-    """`result` is the output of an op that has overwritten x."""
+    """Gives x the history of `result`, the output of an op that has overwritten x."""
     note_change(x)
     if not x.stop_gradient and not result.stop_gradient:
         native.adopt_history(x, result)
 
 
 def refuse_third_derivative(output: Tensor) -> None:
-    """For an op that was called by name, whose second derivative Paddle gives no history."""
+    """Paddle records no graph for a named op's second derivative, so a third would be wrong."""
     output.register_hook(_on_first_derivative)
 
 
@@ -57,7 +57,7 @@ def _on_second_derivative(_: Tensor) -> None:
 
 
 def _creates_graph(hook: FrameType | None) -> bool:
-    """A hook is not told, but its caller is paddle.grad or backward, which has the argument."""
+    """Reads `create_graph` from the paddle.grad that runs this hook, since hooks are not told."""
     return bool(hook and hook.f_back and hook.f_back.f_locals.get("create_graph"))
 
 

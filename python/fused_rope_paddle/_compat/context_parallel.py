@@ -31,7 +31,7 @@ _zigzag_ops: collections.deque[tuple[int, int]] = collections.deque(maxlen=4096)
 
 
 def may_be_split(x: Any) -> bool:
-    """Quick, since every call asks. If not, nothing else here would find anything."""
+    """A cheap test for every call. If it is false, no other check in this file is needed."""
     global _last
     groups, mesh, splits = _last
     if groups is not _FLEET.get("_hcg") or mesh is not _global_mesh():
@@ -60,7 +60,7 @@ class Zigzag:
 
     ranks: int
     is_split: bool  # Whether the tensor that was asked about is sharded as those tokens are.
-    keywords: Any  # The arguments that dist.PrepareContextParallel has left as they came.
+    keywords: Any  # Its keyword arguments, which dist.PrepareContextParallel does not reorder.
 
     def came_by_keyword(self, x: Tensor) -> bool:
         if not self.keywords:
@@ -68,14 +68,14 @@ class Zigzag:
         others = [y for y in paddle.utils.flatten(self.keywords) if type(y) is type(x)]
         if not isinstance(x, Tensor):
             return any(map(x.is_same, others))
-        # By memory, since recompute hands on aliases.
+        # Compares memory, since recompute passes on other objects for the same tensor.
         return any(_local(x)._is_shared_buffer_with(_local(y)) for y in others)
 
 
 def zigzag_around(x: Tensor, seq_dim: int) -> Zigzag | None:
     """The reordering that x has been through, going by the layers that are running.
 
-    Under recompute only forward sees them, which is enough for a check.
+    When recompute runs a layer again they are gone, but its first run has been checked.
     """
     found = _running_plan()
     if found is None:
@@ -102,14 +102,14 @@ def _running_plan() -> tuple[bool, Any] | None:
     if call is None:
         return None
     within = _hooks_within(call["self"])
-    if _REORDERS in within:  # On a layer that has already returned, such as the embedding.
+    if _REORDERS in within:  # The hook is on a layer that has returned, such as the embedding.
         return False, call["kwargs"]
     # Ring attention needs that order, so a trainer has reordered all inputs, keywords included.
     return (False, {}) if _RING_ATTENTION in within else None
 
 
 def is_split(x: Tensor, dim: int, mesh: Any = None) -> bool:
-    """Whether the axis for context parallelism shards this dimension. x's mesh is slow to get."""
+    """Whether the mesh axis of context parallelism shards `dim`. Pass `mesh` to save time."""
     if not is_distributed(x):
         return False
     names = (x.process_mesh if mesh is None else mesh).dim_names
@@ -122,13 +122,13 @@ def is_on_gpu(x: Tensor) -> bool:
 
 
 def local_values(x: Tensor) -> NDArray[Any] | None:
-    """None on a rank outside x's mesh. The host waits for a GPU."""
+    """This rank's shard, or None outside x's mesh. For a GPU's tensor the host has to wait."""
     local = _local(x)
     return local.numpy() if local._is_initialized() else None
 
 
 def note_zigzag(ids: Any, ranks: int) -> None:
-    """`ids` is a program's zigzag_positions, for all of `ranks`."""
+    """Remembers that a program's value `ids` is zigzag_positions for all of `ranks`."""
     if hasattr(ids, "get_defining_op") and hasattr(ids.get_defining_op(), "id"):
         _zigzag_ops.append((ids.get_defining_op().id(), ranks))
 
@@ -153,7 +153,7 @@ def recorder() -> Any:
 
 
 def _ops_behind(value: Any) -> Iterator[Any]:
-    """Those that bear on its values, and not only on its shape."""
+    """The program's ops that its values depend on, leaving out those that give only a shape."""
     pending, seen = [value], set()
     while pending:
         op = pending.pop().get_defining_op()
@@ -164,7 +164,7 @@ def _ops_behind(value: Any) -> Iterator[Any]:
 
 
 def _hooks_within(model: nn.Layer) -> set[str]:
-    """The search is repeated only after a hook has been added to some layer."""
+    """The hooks of all its sublayers, cached until any layer gets a new hook."""
     stamp = HookRemoveHelper.next_hook_id
     if _models.get(model, (None,))[0] != stamp:
         _models[model] = stamp, {hook for x in model.sublayers() for hook in _hooks_of(x)}

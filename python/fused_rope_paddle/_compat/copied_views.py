@@ -17,7 +17,7 @@ from paddle.base import core
 from paddle.jit.sot.symbolic.compile_cache import FallbackWrapper
 from paddle.jit.sot.symbolic.statement_ir import Symbol
 
-# What gives a view in eager mode, by the last part of its name in a subgraph.
+# The functions that give a view in eager mode, by the last part of their names in a subgraph.
 _VIEWS = frozenset(
     {"__getitem__", "getitem", "slice", "strided_slice", "narrow", "diagonal", "unfold", "detach"}
     | {"transpose", "permute", "moveaxis", "swapaxes", "swapdims", "matrix_transpose", "t"}
@@ -74,8 +74,8 @@ def _install() -> None:
 def _views_among_outputs(graph: Any) -> list[tuple[int, int | None]]:
     """Each output that is a view of something that outlives the subgraph.
 
-    With its index comes that of its source, among the outputs and then the inputs. A weight has
-    None. A view of an intermediate result is left out, since nothing else can read that.
+    Each pair is the output's index and its source's index in outputs + inputs, or None if that is a
+    weight. A view of an intermediate result is left out, since nothing else can read that.
     """
     made, sources = set(), {}
     for statement in graph.statements:

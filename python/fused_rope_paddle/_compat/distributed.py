@@ -35,7 +35,7 @@ def require_sharding_rules() -> None:
 
 
 def with_placeholders(inputs: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
-    """None beside a distributed tensor crashes Paddle. custom_ops/shape.h takes this for None."""
+    """None beside a distributed tensor crashes Paddle, so our ops take this shape for None."""
     placeholder = paddle.empty([0] * 5)
     return tuple(placeholder if x is None else x for x in inputs)
 
@@ -49,7 +49,7 @@ def is_contiguous_shard(x: Tensor) -> bool:
 
 
 def as_plain(x: Tensor) -> Tensor:
-    """Unlike unshard_dtensor, it keeps the history."""
+    """The whole of x as a plain tensor. Unlike unshard_dtensor, it lets gradients through."""
     mesh = x.process_mesh
     everywhere = [dist.Replicate()] * mesh.ndim
     whole = dist.reshard(x, mesh, everywhere)
@@ -63,7 +63,7 @@ def call_eagerly(
 ) -> Sequence[Tensor]:
     """Calls a named op. Only `variables` get gradients."""
     recording = wants_gradient(variables)
-    # Aliases where they can be: Paddle makes plain inputs distributed, and ignores no_grad.
+    # Detached where possible: Paddle ignores no_grad here, and makes plain inputs distributed.
     outputs = op(
         *(x if recording and not x.stop_gradient else x.detach() for x in variables),
         *with_placeholders(x if x is None else x.detach() for x in constants),
@@ -104,7 +104,7 @@ def _with_node_for_hooks(x: Tensor) -> Tensor:
 
 
 def _has_empty_shard(x: Tensor) -> bool:
-    """On any rank, so that all ranks build the same graph."""
+    """Whether any rank's shard is empty, so that all ranks decide alike."""
     smallest = list(x.shape)
     for placement, ranks in zip(x.placements, x.process_mesh.shape, strict=True):
         for dim in filter(placement.is_shard, range(x.ndim)):
@@ -117,7 +117,7 @@ def _refuse_hook(hook: object) -> None:
 
 
 def global_positions(seq: int | Tensor, descending: bool = False) -> Tensor:
-    """As ids, for the rule to slice like the sequence."""
+    """0 to seq - 1 as ids, which the sharding rule slices as it does the sequence."""
     bounds = (seq - 1, -1, -1) if descending else (0, seq, 1)
     if paddle.in_dynamic_mode():
         return _arange(bounds, paddle.get_device())
@@ -126,7 +126,7 @@ def global_positions(seq: int | Tensor, descending: bool = False) -> Tensor:
 
 @functools.lru_cache(maxsize=16)
 def _arange(bounds: tuple[int, int, int], device: str) -> Tensor:
-    """`device` is the current one. Under a CUDA graph, paddle.arange would cache it unwritten."""
+    """`device` keys the cache. Not paddle.arange, which a CUDA graph's capture would not run."""
     return from_numpy(np.arange(*bounds, dtype=np.int64))
 
 
@@ -141,13 +141,13 @@ class _FirstOrderOnly(PyLayer):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
-        if paddle.is_grad_enabled():  # An unused gradient would crash the next order.
+        if paddle.is_grad_enabled():  # The next derivative would crash on an unused gradient.
             raise NotImplementedError(_ONE_AT_A_TIME.format("create_graph"))
         return gradients
 
 
 def _refuse_second_backward(output: Tensor) -> None:
-    """A PyLayer crashes when it runs again, but runs the hooks of its outputs first."""
+    """A PyLayer's second backward crashes, so a hook, which runs before it, raises instead."""
     passes = itertools.count()
 
     def hook(_: Tensor | None) -> None:

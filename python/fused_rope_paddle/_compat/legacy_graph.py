@@ -13,7 +13,7 @@ from .._native import Schema
 
 
 def learn_new_ops() -> None:
-    """Python keeps its own copy of the ops' signatures."""
+    """Adds our ops to the copy of all ops' signatures that Paddle keeps in Python."""
     known = OpProtoHolder.instance().op_proto_map
     for proto in get_all_op_protos():
         known.setdefault(proto.type, proto)
@@ -22,7 +22,7 @@ def learn_new_ops() -> None:
 def append(
     schema: Schema, inputs: Sequence[Tensor | None], attributes: Mapping[str, object]
 ) -> Sequence[Tensor]:
-    """This graph wants names. It infers the outputs' dtypes itself."""
+    """Adds an op to the program. Paddle replaces the outputs' float32 by their true dtypes."""
     helper = LayerHelper(schema.name)
     named = zip(schema.variables + schema.constants, inputs, strict=True)
     given = {name: x for name, x in named if x is not None}
@@ -38,7 +38,7 @@ def append(
 
 
 def _wanting_gradient(x: Tensor) -> Tensor:
-    """This graph fails on a gradient op with a result that nothing wants, so a copy wants it."""
+    """x, or a copy that wants a gradient: 2.6 fails if a gradient op has an unwanted result."""
     if x.stop_gradient:
         x = paddle.assign(x)
         x.stop_gradient = False

@@ -36,14 +36,14 @@ def in_legacy_graph() -> bool:
 
 
 def schema_in_program(op: str) -> native.Schema | None:
-    """Of one of our ops, or of its gradient op."""
+    """The schema behind an op's or a gradient op's name in a program, if it is ours."""
     return SCHEMAS.get(op.removeprefix("custom_op.").removesuffix("_grad").removesuffix(_16_BIT))
 
 
 def call_by_name(
     name: str, inputs: Sequence[Tensor | None], attributes: Mapping[str, object]
 ) -> Sequence[Tensor]:
-    """Both are in the op's own order. It returns the outputs for backward too."""
+    """Inputs and attributes are in the schema's order. Outputs for backward are returned too."""
     if in_legacy_graph():
         return legacy_graph.append(SCHEMAS[name], inputs, attributes)
     if in_dynamic_mode():
@@ -56,7 +56,7 @@ def call_by_name(
         if dtype in ("float16", "bfloat16"):
             name, attributes = name + _16_BIT, {**attributes, "traced_dtype": dtype}
     outputs = _run_custom_op(name, *inputs, *attributes.values())
-    # Paddle ignores no_grad here, and heeds inputs that get no gradient, even integers.
+    # Paddle ignores no_grad here, and makes outputs want a gradient if any input does, even ids.
     variables = inputs[: len(schema.variables)] if schema else inputs
     if not distributed.wants_gradient(x for x in variables if x is not None):
         for x in outputs:
@@ -66,13 +66,13 @@ def call_by_name(
 
 @functools.cache
 def _eager_alias(name: str) -> str:
-    """Paddle's loader passes over a name that programs know already."""
+    """Registers the op for eager mode under a second name, since Paddle skips a known one."""
     native.offer_alias(SCHEMAS[name], alias := f"{name}_eager")
     core.load_op_meta_info_and_register_op(native.__file__)
     return alias
 
 
-# In this order, because the loader takes all that has been offered so far.
+# The eager loader registers all that has been offered, so the other ops are offered after it.
 native.offer_recorders(
     core.eager._run_custom_op,
     paddle._C_ops.transpose,

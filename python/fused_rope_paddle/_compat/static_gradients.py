@@ -18,7 +18,7 @@ Values = list[list[Any]]  # A list for each input or output of an op.
 
 
 def _second_derivative(schema: native.Schema, op: Any, inputs: Values, gradients: Values) -> Values:
-    """Of the gradient op `op`. to_static asks for it even where nothing will ever run it."""
+    """Differentiates the gradient op `op`. It must not raise: to_static asks even if unused."""
     incoming = [x for (x,) in gradients]
     if not schema.is_linear:
         (any_gradient, *_) = (x for x in incoming if x is not None and x.initialized())

@@ -32,7 +32,7 @@ def refuse_shards_under_jit(traced_as_distributed: bool) -> None:
 
 
 def refuse_recompute_pass() -> None:
-    """For a random op. The pass of dist.to_static runs ops again without restoring generators."""
+    """For a random op: dist.to_static's recompute runs it again without restoring the seed."""
     if "/auto_parallel/rc_" in paddle.base.framework._full_name_scope():
         raise NotImplementedError(
             "p must be 0 inside recompute under dist.to_static, where backward would draw "

@@ -10,13 +10,13 @@ from .keys import SHARE, Entries, integer, listed
 Sections = tuple[int, int, int]
 
 
-def _sections(settings: Entries, pairs: int, default: Sections | None) -> list[int]:
-    sections = listed({"mrope_section": default} | settings, "mrope_section")
+def _sections(config: Entries, pairs: int, default: Sections | None) -> list[int]:
+    sections = listed({"mrope_section": default} | config, "mrope_section")
     are_counts = all(isinstance(x, numbers.Real) and x % 1 == 0 and float(x) >= 0 for x in sections)
     are_counts = are_counts and len(sections) == 3
     if not are_counts or sum(sections) != pairs:
         message = f"mrope_section must be 3 counts that sum to {pairs}, got {sections!r}"
-        is_whole_head = settings.keys().isdisjoint((SHARE, "rotary_dim", "qk_rope_head_dim"))
+        is_whole_head = config.keys().isdisjoint((SHARE, "rotary_dim", "qk_rope_head_dim"))
         if are_counts and is_whole_head and 0 < sum(sections) < pairs:
             message = (
                 f"config[{SHARE!r}] is missing or null, so all {pairs} pairs of the head would "
@@ -34,8 +34,8 @@ class InBlocks:
 
     default: Sections | None = None
 
-    def __call__(self, settings: Entries, pairs: int) -> list[int]:
-        sections = _sections(settings, pairs, self.default)
+    def __call__(self, config: Entries, pairs: int) -> list[int]:
+        sections = _sections(config, pairs, self.default)
         return [axis for axis, count in enumerate(sections) for _ in range(count)]
 
 
@@ -45,10 +45,10 @@ class Interleaved:
 
     default: Sections | None = None
 
-    def __call__(self, settings: Entries, pairs: int) -> list[int]:
+    def __call__(self, config: Entries, pairs: int) -> list[int]:
         # The default need not sum to `pairs`: the models use it for a head of any width.
-        by_default = None if "mrope_section" in settings else self.default
-        sections = by_default or _sections(settings, pairs, None)
+        by_default = None if "mrope_section" in config else self.default
+        sections = by_default or _sections(config, pairs, None)
         return [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(pairs)]
 
 
@@ -56,13 +56,13 @@ class Interleaved:
 class SpaceThenTime:
     """ERNIE-4.5-VL: height and width take turns, and time has the slowest pairs."""
 
-    def __call__(self, settings: Entries, pairs: int) -> list[int]:
-        if "mrope_section" in settings:
-            time = _sections(settings, pairs, None)[2]
+    def __call__(self, config: Entries, pairs: int) -> list[int]:
+        if "mrope_section" in config:
+            time = _sections(config, pairs, None)[2]
         else:
-            time = integer(settings, "freq_allocation", most=pairs)
+            time = integer(config, "freq_allocation", most=pairs)
         return [1 + i % 2 for i in range(pairs - time)] + [0] * time
 
 
-def row_and_column_in_turn(settings: Entries, pairs: int) -> list[int]:
+def row_and_column_in_turn(config: Entries, pairs: int) -> list[int]:
     return [i % 2 for i in range(pairs)]

@@ -331,13 +331,13 @@ _IN_TRANSFORMERS = {
     "voxtral_realtime": Family(1e4, 4096, 32),
     "voxtral_realtime_encoder": Family(1e4, 1280, 32, {HEAD: 64}),
     "youtu": Family(1e4, 2048, 16, {NOPE: 128, ROPE: 64}, pairing=ADJACENT),
-    # Its head is not hidden_size over the heads, so the config must give it.
+    # Zamba 2's head_dim is not hidden_size / heads, so the config must give it.
     "zamba2": Family(1e4, 2560, 32, {HEAD: None, "use_mem_rope": False}, other_kinds=("hybrid",)),
     "zaya": Family(None, 2048, 8, {HEAD: 128}, kinds=kinds.ZAYA),
 }
 
 LIKE_DEEPSEEK_V2 = ("DeepseekOCR", "deepseek_ocr", "deepseek_vl_v2")
-# Their code is in PaddleFormers, or beside their weights.
+# Types that transformers lacks. Their code is in PaddleFormers, or beside their weights.
 _ELSEWHERE = {
     "baichuan": Family(1e4, 4096, 32, {BASE: 1e4}),
     "chatglm": Family(1e4, 4096, 32, {BASE: 1e4, SHARE: 0.5, "rope_ratio": 1}, pairing=ADJACENT),
@@ -354,7 +354,7 @@ _ELSEWHERE = {
     "qwen3_asr_thinker": _QWEN3_ASR,
 }
 
-# Their configs may have RoPE keys all the same.
+# Types without RoPE, though their configs may have its keys.
 _DO_NOT_ROTATE = ("glm5_next", "kimi_linear", "nemotron_h")
 
 _UNSUPPORTED = {
@@ -388,5 +388,5 @@ TEXT_DEFAULTS: dict[str, dict[str, float]] = {
     "voxtral": {BASE: 1e8, HEAD: 128},
     "voxtral_realtime": {BASE: 1e6, HEAD: 128},
 }
-# PaddleFormers labels their language model with another's type.
+# PaddleFormers gives the text_config of these types another model's `model_type`.
 MISLABELLED_TEXT = ("qwen3_5", "qwen3_5_moe")

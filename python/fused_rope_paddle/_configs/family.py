@@ -26,30 +26,30 @@ class Kind:
 
 @dataclasses.dataclass(frozen=True)
 class Family:
-    # The defaults of its config class. Only a part of a model may rely on these three.
+    # Its config class's defaults. These three fill gaps only in a nested or a vision config.
     base: float | None = None
     hidden_size: int | None = None
     heads: int | None = None
-    # The defaults that any config may rely on. A key of the type's own is read if it is here.
+    # Defaults for any config. A key that only some types have is read only if it is here.
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     _: dataclasses.KW_ONLY
     pairing: str = "half"
     trailing: bool = False  # The window ends the head.
     backwards: bool = False  # Its angles are negative.
-    # From the settings and the number of pairs to each pair's axis.
+    # From the config and the number of pairs to each pair's axis.
     axes: Callable[[Entries, int], list[int]] | None = None
     # For a vision tower: from the head's width and the base to each pair's frequency and axis.
     grid: Callable[[int, float], Grid] | None = None
-    # If its kinds of layer rotate differently. None stands for one that does not rotate.
+    # Its kinds of layer, if they rotate differently. A kind with None does not rotate.
     kinds: Mapping[str, Kind | None] = dataclasses.field(default_factory=dict)
-    other_kinds: tuple[str, ...] = ()  # That it has even if its config does not list the layers.
+    other_kinds: tuple[str, ...] = ()  # More kinds, for a config that does not list the layers.
     schedule: Schedule | None = None  # Which layer is of which kind, if `layer_types` is absent.
     rotating: Literal["all", "sliding", "sliding, if there is a window", "none"] = "all"
     # Keys of its config that its code does not read, though they would bear on the rotation.
     ignores: tuple[str, ...] = ()
     # Keys of its config that sound like RoPE, but say nothing new about the rotation of q and k.
     harmless: tuple[str, ...] = ()
-    # What it does that the layer cannot, as the end of a sentence.
+    # What it does that the layer cannot, worded to follow "it" in an error.
     unsupported: str | None = None
 
     def base_keys(self) -> list[str]:

@@ -33,7 +33,7 @@ def columns_then_rows(head_dim: int, base: float) -> Grid:
 
 
 def time_rows_columns(head_dim: int, base: float) -> Grid:
-    """What three equal shares leave of the head does not rotate."""
+    """Three equal shares of the head. Any elements left over do not rotate."""
     return _ladder_for_each((0, 1, 2), head_dim // 6, base)
 
 

@@ -20,7 +20,7 @@ CROSS = "cross_attention"
 DEPTH = "num_hidden_layers"
 ROPE_DICTS = ("rope_parameters", "rope_scaling")
 
-# Of several spellings in one config the usual one counts, and then the first here.
+# If a config has several spellings of a key, the usual one wins, and then the first listed.
 OTHER_SPELLINGS = {
     "hidden_size": ("n_embd", "d_model", "dim"),
     "num_attention_heads": ("n_head", "n_heads", "num_heads", "decoder_num_attention_heads"),
@@ -45,33 +45,33 @@ def is_null(value: object) -> bool:
     return value is None or (isinstance(value, str) and not value)
 
 
-def without_nulls(settings: Mapping[str, Any]) -> Entries:
-    return {key: value for key, value in settings.items() if not is_null(value)}
+def without_nulls(config: Mapping[str, Any]) -> Entries:
+    return {key: value for key, value in config.items() if not is_null(value)}
 
 
-def required(settings: Entries, key: str) -> Any:
-    if is_null(settings.get(key)):
+def required(config: Entries, key: str) -> Any:
+    if is_null(config.get(key)):
         raise ValueError(f"config must have the key {key!r}, which is missing or null")
-    return settings[key]
+    return config[key]
 
 
-def integer(settings: Entries, key: str, least: int = 1, most: int = 2**31 - 1) -> int:
-    value = required(settings, key)
+def integer(config: Entries, key: str, least: int = 1, most: int = 2**31 - 1) -> int:
+    value = required(config, key)
     whole = isinstance(value, float) and value.is_integer()
     return require_integer(f"config[{key!r}]", int(value) if whole else value, least, most)
 
 
-def positive(settings: Entries, key: str) -> float:
-    return require_positive(f"config[{key!r}]", required(settings, key))
+def positive(config: Entries, key: str) -> float:
+    return require_positive(f"config[{key!r}]", required(config, key))
 
 
-def flag(settings: Entries, key: str, default: bool = False) -> bool:
-    return require_flag(f"config[{key!r}]", settings.get(key, default))
+def flag(config: Entries, key: str, default: bool = False) -> bool:
+    return require_flag(f"config[{key!r}]", config.get(key, default))
 
 
-def listed(settings: Entries, key: str) -> list[Any]:
+def listed(config: Entries, key: str) -> list[Any]:
     """An absent list is empty."""
-    value = settings.get(key, [])
+    value = config.get(key, [])
     if not isinstance(value, Sequence) or isinstance(value, str):
         raise TypeError(f"config[{key!r}] must be a list or null, got {value!r}")
     return list(value)
@@ -83,9 +83,9 @@ def counts(config: Entries, key: str) -> list[int]:
     return [require_integer(f"each of config[{key!r}]", entry, 0) for entry in entries]
 
 
-def nested(settings: Entries, key: str) -> Entries:
+def nested(config: Entries, key: str) -> Entries:
     """An absent dict is empty."""
-    value = settings.get(key, {})
+    value = config.get(key, {})
     if not isinstance(value, Mapping):
         raise TypeError(f"config[{key!r}] must be a dict or null, got {value!r}")
     return dict(value)

@@ -48,7 +48,7 @@ _COMPRESS = Kind(
     1.6e5,
     "compress_rope_theta",
     scaled=True,
-    defaults={"rope_type": "default", "attention_factor": 1},  # Its YaRN leaves the amplitude.
+    defaults={"rope_type": "default", "attention_factor": 1},  # Its YaRN has amplitude 1.
     entry="compress",
 )
 DEEPSEEK_V4 = {

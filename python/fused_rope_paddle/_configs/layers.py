@@ -1,4 +1,4 @@
-"""A model's layers: which of them rotate, and with which settings."""
+"""A model's layers: which of them rotate, and with which keys."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _MAX_LAYERS = 2**14
 @dataclasses.dataclass(frozen=True)
 class Layer:
     kind: str
-    index: int | None  # None if the config tells only the kinds apart.
+    index: int | None  # None if the config describes kinds of layer, and not each layer.
     config: Entries
     rope: Entries | None  # Its `rope_parameters`. None if it does not rotate.
 
@@ -66,11 +66,11 @@ class Layers:
         self._config, self._family = config, family
         self.dicts = rope_dicts(config, family)
         self._rotates = _rotation_switches(config)
-        self._own_settings = _settings_by_index(config)
+        self._own_keys = _keys_by_index(config)
         self._kinds = _listed_kinds(config, self._rotates)
 
     def chosen(self, layer_type: object, layer_index: object) -> list[Layer]:
-        """Every layer that fits. A None fits all."""
+        """The layers of this type and index. None matches any."""
         index = None if layer_index is None else require_integer("layer_index", layer_index, 0)
         kinds = self._kinds or self._scheduled_kinds(index)
         places = self._places(kinds)
@@ -92,7 +92,7 @@ class Layers:
         return [self._layer(kind, at) for kind, at in places]
 
     def _scheduled_kinds(self, index: int | None) -> list[str]:
-        """Empty if nothing says which layer is which, or how many there are."""
+        """Each layer's kind by the type's pattern. Empty without a pattern or a depth."""
         config, schedule = self._config, self._family.schedule
         if self._family is UNKNOWN and index is not None:
             schedule = OF_UNKNOWN_TYPES
@@ -109,9 +109,9 @@ class Layers:
         """How many layers the config's lists describe one by one."""
         config = self._config
         lengths = [len(listed(config, key)) for key in LAYER_LISTS]
-        lengths += [len(self._rotates), max(self._own_settings, default=-1) + 1]
+        lengths += [len(self._rotates), max(self._own_keys, default=-1) + 1]
         index_lists = [key for key in INDEX_LISTS if key in config]
-        if (self._own_settings or index_lists) and DEPTH in config:
+        if (self._own_keys or index_lists) and DEPTH in config:
             lengths.append(_layer_count(config, DEPTH))
         elif index_lists:
             raise ValueError(f"config must have {DEPTH!r} beside {index_lists[0]!r}")
@@ -132,8 +132,8 @@ class Layers:
 
     def _layer(self, kind: str, index: int | None) -> Layer:
         config = self._config
-        if index is not None and self._own_settings:
-            config = config | self._own_settings.get(index, {})
+        if index is not None and self._own_keys:
+            config = config | self._own_keys.get(index, {})
         else:
             stand_ins = KIND_KEYS.get(kind, {}).items()
             config = config | {usual: config[own] for own, usual in stand_ins if own in config}
@@ -223,7 +223,7 @@ def _listed_kinds(config: Entries, rotates: list[bool]) -> list[str]:
     return kinds
 
 
-def _settings_by_index(config: Entries) -> dict[int, Entries]:
+def _keys_by_index(config: Entries) -> dict[int, Entries]:
     by_index = {}
     for index, own in nested(config, "per_layer_config").items():
         if not (str(index).isdecimal() and int(index) < _MAX_LAYERS and isinstance(own, Mapping)):

@@ -32,13 +32,13 @@ def family_of(given: Entries) -> Family:
     if name not in FAMILIES:
         name = re.sub("_text(_model)?$", "", name)
     family = variant_of(name, config) or FAMILIES.get(name, UNKNOWN)
-    # A tower with the whole model's type must not get the language model's rotation.
+    # A vision config that has the whole model's type must not get the text's rotation.
     return UNKNOWN if family.axes and looks_like_a_tower(config) else family
 
 
 def require_rotation(config: Entries, family: Family, has_pairing: bool) -> None:
     if family is UNKNOWN and has_pairing:
-        # Configs that derive from BERT's keep its "absolute", and the caller knows the code.
+        # Configs derived from BERT's say "absolute" even with RoPE. Trust the caller's pairing.
         config = {k: x for k, x in config.items() if k not in EMBEDDING_TYPES or x != "absolute"}
     reason = _why_it_does_not_rotate(config, family)
     if reason is not None:
@@ -52,13 +52,13 @@ def _why_it_does_not_rotate(config: Entries, family: Family) -> str | None:
         return f"this {config['model_type']!r} tells positions apart in another way"
     # A known type's code may ignore a switch, as ModernBERT does its "absolute".
     obeyed = config.keys() if family is UNKNOWN else config.keys() & family.defaults.keys()
-    stops = [key for key in ALIBI_SWITCHES if flag(config, key)]
-    stops += [key for key in ("use_mla_nope",) if key in obeyed and flag(config, key)]
-    stops += [key for key in ROPE_SWITCHES if key in obeyed and not config[key]]
-    stops += [key for key in EMBEDDING_TYPES if key in obeyed and _NOT_ROPE.match(str(config[key]))]
+    keys = [key for key in ALIBI_SWITCHES if flag(config, key)]
+    keys += [key for key in ("use_mla_nope",) if key in obeyed and flag(config, key)]
+    keys += [key for key in ROPE_SWITCHES if key in obeyed and not config[key]]
+    keys += [key for key in EMBEDDING_TYPES if key in obeyed and _NOT_ROPE.match(str(config[key]))]
     if config.get("qk_rope_head_dim") == 0 and flag(config, "use_mla", default=True):
-        stops.append("qk_rope_head_dim")
-    return f"{stops[0]!r} is {config[stops[0]]!r}" if stops else None
+        keys.append("qk_rope_head_dim")
+    return f"{keys[0]!r} is {config[keys[0]]!r}" if keys else None
 
 
 def require_known(config: Entries, family: Family) -> None:

@@ -19,7 +19,7 @@ TOP_LEVEL_YARN = {
 
 @dataclasses.dataclass(frozen=True)
 class RopeDicts:
-    shared: Entries  # What names no kind of layer.
+    shared: Entries  # The keys that are not under any kind of layer.
     by_kind: dict[str, Entries | None]  # Empty if all share. None: that kind does not rotate.
 
 
@@ -51,10 +51,10 @@ def _is_entry(name: object, value: object) -> bool:
 
 def _tidied(given: Mapping[str, object]) -> Entries:
     rope = without_nulls(given)
-    # Under its older name the type would lose to that of another dict.
+    # "type" becomes "rope_type", or another dict's "rope_type" would override it in a merge.
     if "type" in rope and rope.setdefault("rope_type", rope["type"]) == rope["type"]:
         del rope["type"]
-    if rope.get("rope_type") == "yarn" and "long_factor" in rope:  # Phi-3's first name for it.
+    if rope.get("rope_type") == "yarn" and "long_factor" in rope:  # As early Phi-3 configs say.
         rope["rope_type"] = "longrope"
     return rope
 

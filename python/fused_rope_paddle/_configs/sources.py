@@ -1,4 +1,4 @@
-"""From a file, a dict or an object to the settings of one model."""
+"""From a file, a dict or an object to the keys of one model."""
 
 from __future__ import annotations
 
@@ -87,7 +87,7 @@ def completed(given: Entries, family: Family, enclosing: list[Entries]) -> Entri
 
 def _defaults(given: Entries, config: Entries, family: Family, enclosing: list[Entries]) -> Entries:
     defaults = dict(family.defaults)
-    if enclosing or family.grid:  # transformers leaves out of a part what its class would fill in.
+    if enclosing or family.grid:  # transformers saves a nested config without its defaults.
         outer_type = str(enclosing[-1].get("model_type")) if enclosing else ""
         defaults = family.sizes_and_base() | defaults | TEXT_DEFAULTS.get(outer_type, {})
     if "rope_scaling" in given or "rope_parameters" in config:
@@ -97,7 +97,7 @@ def _defaults(given: Entries, config: Entries, family: Family, enclosing: list[E
             defaults.pop(key, None)
         elif key in family.base_keys() or (key == "embed_dim" and key in defaults):
             defaults[key] = None
-        elif size := _SIZES.get(key):  # A null is a size that got lost, and not the default one.
+        elif size := _SIZES.get(key):  # A null size is unknown, so no default may replace it.
             defaults.pop(size, None)
     if SHARE in defaults and _has_a_null_share(given):
         defaults[SHARE] = None

@@ -72,7 +72,7 @@ _IN_A_TOWER = (
     *("embed_dim", "out_hidden_size", "vt_hidden_size"),
 )
 _NOT_IN_A_TOWER = ("vision_config", "vocab_size", "max_position_embeddings")
-# The first that a config has counts. Beside one of the others, `hidden_size` may be the output's.
+# The first of these that a config has is used, since `hidden_size` may be the output's width.
 WIDTHS = ("qkv_hidden_size", "vt_hidden_size", "embed_dim", "width", "hidden_size")
 HEADS = ("vt_num_attention_heads", "heads", "num_attention_heads")
 

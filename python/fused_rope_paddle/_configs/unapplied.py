@@ -34,12 +34,12 @@ _APPLIED = {
     *(key for keys in KIND_KEYS.values() for key in keys),
     *ALIBI_SWITCHES,
 }
-# How the rotation is computed, or how another part of the model rotates.
+# Keys about the rotation's kernel or precision, or about another part of the model.
 _HARMLESS = re.compile(
     r"fus(e|ed|ion)(_|$)|precision|fp32|dtype|cache|ignore_keys|^original_rope$|^use_long_seq"
     r"|^(dsa_)?index|vision|visual|audio|^label2id$"
 )
-# With these values they change nothing.
+# Keys, and the values with which they change nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(ROPE_SWITCHES, (True,)),
     **dict.fromkeys(EMBEDDING_TYPES, ("rope", "rotary", "mrope", "rope_gpt_neox")),
@@ -72,13 +72,13 @@ class Reading:
     config: Entries  # With the usual spellings and the type's defaults.
     family: Family
     dicts: RopeDicts
-    rope: Entries  # That of the chosen layers.
+    rope: Entries  # The `rope_parameters` of the chosen layers.
     overrides: Entries
     arguments: Entries
 
 
 def unapplied_keys(reading: Reading) -> list[str]:
-    """As phrases for a warning. An override settles the keys that it stands in for."""
+    """Phrases for a warning. A check is skipped if the caller overrides what it is about."""
     checks: dict[Callable[[Reading], Iterator[str]], set[str]] = {
         _unknown: set(),
         _outside_the_language_model: set(),
@@ -125,7 +125,7 @@ def _base_keys(family: Family) -> set[str]:
 
 
 def _unknown(reading: Reading) -> Iterator[str]:
-    """At the top level, or in a dict there that is not the config of another model."""
+    """RoPE-like keys that nothing reads, at the top level or in a dict that is no sub-config."""
     config, family = without_nulls(reading.config), reading.family
     known = {*_APPLIED, *_base_keys(family), *family.defaults, *family.harmless}
     if "rope_scaling_type" in config:
@@ -161,7 +161,7 @@ def _outside_the_language_model(reading: Reading) -> Iterator[str]:
 
 
 def _overruled(reading: Reading) -> Iterator[str]:
-    """Keys that lose on every layer to another spelling of theirs, or to `rope_parameters`."""
+    """Keys that another spelling, or `rope_parameters`, overrides on every layer."""
     ropes = [rope for rope in reading.dicts.by_kind.values() if rope] or [reading.dicts.shared]
     spellings = {
         BASE: sorted(_base_keys(reading.family)),
@@ -211,7 +211,7 @@ def _at_odds_with_the_window(reading: Reading) -> Iterator[str]:
 def _at_odds_with_the_axes(reading: Reading) -> Iterator[str]:
     stated, axes = reading.given | reading.rope, reading.family.axes
     if axes is None and "mrope_section" in stated:
-        return  # Then the flags decide.
+        return  # The flags themselves have chosen the axes.
     take_turns = axes is not None and not isinstance(axes, InBlocks)
     for key in ("mrope_interleaved", "interleaved"):
         if key in stated and flag(stated, key) != take_turns:

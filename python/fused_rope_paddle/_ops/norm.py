@@ -40,19 +40,15 @@ class SplitQkv(NormOp):
             return inputs, {}
         qkv: Tensor = inputs[0]
         if inputs[-1] is None:
-            seq = extent(qkv, packed_seq_dim(str(self.attributes["layout"])))
+            seq = extent(qkv, seq_dim(str(self.attributes["layout"]).replace("h", "")))
             inputs = (*inputs[:-1], global_positions(seq))
-        # The kernel may then take a narrow qkv for a shard, so the whole must have been checked.
+        # The op takes a narrower qkv for a shard only if the whole one's width has been checked.
         shardable = self.attributes["packing"] == "grouped" and qkv.shape[-1] >= 0
         return inputs, {"packing": "grouped_shards"} if shardable else {}
 
 
-def packed_seq_dim(layout: str) -> int:
-    return seq_dim(layout.replace("h", ""))
-
-
 def given_weights(q_weight: Tensor | None, k_weight: Tensor | None) -> tuple[str, Inputs]:
-    """Whose the weights are, which is the attribute `normalised`, and those that are given."""
+    """Which of "q" and "k" have a weight (the attribute `normalised`), and those weights."""
     if k_weight is None:
         return ("", ()) if q_weight is None else ("q", (q_weight,))
     return ("k", (k_weight,)) if q_weight is None else ("qk", (q_weight, k_weight))
@@ -61,7 +57,7 @@ def given_weights(q_weight: Tensor | None, k_weight: Tensor | None) -> tuple[str
 def with_qk_norm(
     name: str, has_k: bool, normalised: str, eps: float, weight_offset: float
 ) -> tuple[str, Attributes]:
-    """The name of the op that is `name` with the norm before it, and the further attributes."""
+    """The name of the op that normalises and then does `name`, and the norm's attributes."""
     attributes = weight_attributes(eps, weight_offset)
     if not normalised:
         return name, {}

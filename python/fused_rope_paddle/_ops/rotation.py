@@ -35,7 +35,7 @@ class Rotation(Op):
 
 
 def _has_a_row_for_each(table: Tensor | None, seq: int | Tensor) -> bool:
-    """Then the table is sharded like the sequence, and tells each shard its place.
+    """If so, the table is sharded like the sequence, and the op needs no ids.
 
     A program gets ids all the same. The op checks their length, so a misplaced shard cannot pass.
     """

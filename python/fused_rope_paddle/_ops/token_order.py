@@ -18,7 +18,7 @@ _have_read_a_gpu: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def is_split_by_fleet(x: Tensor) -> bool:
-    """Then x may be a part of the sequence, and nothing says which."""
+    """Whether x may be only this rank's part of a sequence, with nothing to say which part."""
     return not plans.is_distributed(x) and plans.fleet_degree() > 1
 
 
@@ -49,7 +49,7 @@ def check_positions(caller: object, name: str, positions: object, x: Tensor, seq
         return
     ids = positions if is_tensor(positions) and positions.ndim > 0 else None
     if ids is None or not _follow_the_tokens(caller, ids, plan):
-        line = f"{name}={_line(x.shape[seq_dim], plan.ranks)}"
+        line = f"{name}={_advice(x.shape[seq_dim], plan.ranks)}"
         if ids is None:
             raise ValueError(f"{name} must be ids, not a count or an offset: {_PLAN}. Pass {line}.")
         raise ValueError(
@@ -69,21 +69,21 @@ def check_drop_in(
 
 
 def check_tables(rows: int, x: Tensor, seq_dim: int) -> None:
-    """For tables without ids. With spare rows they cannot have been made for these tokens."""
+    """Without ids, tables longer than x cannot have been reordered for its tokens."""
     seq = x.shape[seq_dim]
     if rows > seq >= 0 and (plan := plans.zigzag_around(x, seq_dim)) and plan.is_split:
         raise ValueError(
             f"the tables must have one row for each token, got {rows} for {seq}: {_PLAN}. Take "
-            f"the rows at the positions {_line(seq, plan.ranks)}, or pass those as position_ids."
+            f"the rows at the positions {_advice(seq, plan.ranks)}, or pass those as position_ids."
         )
 
 
-def _line(seq: int, ranks: int) -> str:
+def _advice(seq: int, ranks: int) -> str:
     return f"zigzag_positions({seq if seq >= 0 else 'seq_len'}, {ranks})"
 
 
 def _follow_the_tokens(caller: object, ids: Tensor, plan: plans.Zigzag) -> bool:
-    if plans.is_split(ids, ids.ndim - 1):  # As the plan leaves what it has reordered.
+    if plans.is_split(ids, ids.ndim - 1):  # The plan shards whatever it has reordered.
         return not plan.came_by_keyword(ids)
     if not isinstance(ids, Tensor):
         return plans.is_made_from_zigzag(ids, plan.ranks) or any(
@@ -93,7 +93,7 @@ def _follow_the_tokens(caller: object, ids: Tensor, plan: plans.Zigzag) -> bool:
         )
     if not plans.is_on_gpu(ids):
         return _is_zigzag(ids, plan.ranks)
-    # The host waits for a GPU's values, so only until they have once been right.
+    # Reading a GPU's ids stalls the host, so each caller is trusted once they have been right.
     if caller not in _have_read_a_gpu and _is_zigzag(ids, plan.ranks):
         _have_read_a_gpu.add(caller)
     return caller in _have_read_a_gpu

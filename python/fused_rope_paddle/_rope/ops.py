@@ -70,7 +70,7 @@ class LayerOps:
     ) -> Rotation:
         name = f"fused_rope_layer_{'qk' if has_k else 'q'}{'_inplace' if in_place else ''}"
         name, of_norm = with_qk_norm(name, has_k, normalised, eps, weight_offset)
-        # Both elements of a pair have the same angle, so the transpose turns the other way.
+        # Both elements of a pair have the same angle, so the transpose is the inverse.
         attributes = self._attributes | {"transposed": require_flag("inverse", inverse)}
         return (RotationInPlace if in_place else Rotation)(name, _NAMES, **attributes, **of_norm)
 
@@ -188,7 +188,7 @@ def _past_highest(ids: Tensor) -> int | Tensor:
 
 
 def _sum(offset: int, seq: int | Tensor) -> int | Tensor:
-    """Paddle would round a Python number that is added to a tensor."""
+    """Adds in int64: Paddle would round a Python number to float32 to add it to a tensor."""
     if isinstance(seq, int):
         return offset + seq
     return paddle.full([1], offset, "int64") + seq.astype("int64")

@@ -155,18 +155,19 @@ def _longrope(keys: _Keys, base: float, pairs: int) -> Spectrum:
     return Spectrum(short, amplitude, limit, long)
 
 
-_SCHEMES: dict[str, Callable[[_Keys, float, int], Spectrum]] = {
-    "default": _unscaled,
-    "linear": _linear,
-    "dynamic": _dynamic,
-    "yarn": _yarn,
-    "longrope": _longrope,
-    "llama3": _llama3,
-    "proportional": _proportional,
-    # Older names.
-    "mrope": _unscaled,
-    "su": _longrope,
+_Scheme = Callable[[_Keys, float, int], Spectrum]
+_LONGROPE_KEYS = "factor short_factor long_factor attention_factor short_mscale long_mscale"
+# Each scheme's function, and the keys that it reads.
+_SCHEMES: dict[str, tuple[_Scheme, str]] = {
+    "default": (_unscaled, ""),
+    "linear": (_linear, "factor"),
+    "dynamic": (_dynamic, "factor alpha"),
+    "yarn": (_yarn, "factor beta_fast beta_slow truncate attention_factor attn_factor"),
+    "longrope": (_longrope, _LONGROPE_KEYS),
+    "llama3": (_llama3, "factor low_freq_factor high_freq_factor"),
+    "proportional": (_proportional, "factor partial_rotary_factor"),
 }
+_SCHEMES |= {"mrope": _SCHEMES["default"], "su": _SCHEMES["longrope"]}  # Older names.
 
 
 def scheme_of(scaling: Mapping[str, Any]) -> str:
@@ -180,18 +181,9 @@ def make_spectrum(scaling: Mapping[str, Any] | None, base: float, pairs: int) ->
     if scaling is None:
         return Spectrum(geometric(base, pairs))
     scheme = scheme_of(scaling)
-    return _SCHEMES[scheme](_Keys(scheme, scaling), base, pairs)
+    return _SCHEMES[scheme][0](_Keys(scheme, scaling), base, pairs)
 
 
-_READS: dict[Callable[[_Keys, float, int], Spectrum], str] = {
-    _unscaled: "",
-    _linear: "factor",
-    _dynamic: "factor alpha",
-    _yarn: "factor beta_fast beta_slow truncate attention_factor attn_factor",
-    _longrope: "factor short_factor long_factor attention_factor short_mscale long_mscale",
-    _llama3: "factor low_freq_factor high_freq_factor",
-    _proportional: "factor partial_rotary_factor",
-}
 _NEVER_MATTER = ("rope_type", MAX_LENGTH, ORIGINAL_LENGTH, "finetuned")
 # Some configs write out another scheme's defaults.
 _NEUTRAL = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0} | dict.fromkeys(
@@ -201,9 +193,9 @@ _NEUTRAL = {"beta_fast": 32, "beta_slow": 1, "mscale": 1, "mscale_all_dim": 0} |
 
 def unread_keys(scaling: Mapping[str, Any]) -> list[str]:
     """The keys that the scheme ignores, except those whose values would change nothing anyway."""
-    scheme = _SCHEMES[scheme_of(scaling)]
-    read = {*_READS[scheme].split(), *_NEVER_MATTER}
-    if _SCHEMES.get(str(scaling.get("type"))) is scheme:
+    scheme, keys = _SCHEMES[scheme_of(scaling)]
+    read = {*keys.split(), *_NEVER_MATTER}
+    if _SCHEMES.get(str(scaling.get("type"))) == (scheme, keys):
         read.add("type")
     above, below = scaling.get("mscale"), scaling.get("mscale_all_dim")
     if above and below and (scheme is _yarn or above == below):  # The amplitude is a ratio.

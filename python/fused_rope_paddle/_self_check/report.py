@@ -18,10 +18,10 @@ from pathlib import Path
 from .. import __version__
 
 FOLDER = Path(__file__).parents[1]
-PATIENCE_SECONDS = 120  # For a child, which takes a few unless it hangs.
+PATIENCE_SECONDS = 120  # A child takes a few seconds unless it hangs.
 LOG_LINES = 40
 
-# It writes a line to a file as each step begins and ends. Paddle has stdout and stderr to itself.
+# The child reports each step in a file, because Paddle writes to stdout and stderr.
 CHILD = """
 import json, sys, zlib  # See _build_info.py for zlib.
 def tell(*event):
@@ -44,7 +44,7 @@ class Outcome:
 
 
 def report() -> bool:
-    """Prints it, and returns whether every step that could run has passed."""
+    """Prints the report, and returns whether every step that could run has passed."""
     print(*versions(), sep="\n", flush=True)
     setup = run_steps("")
     print(*setup.lines, sep="\n", flush=True)
@@ -58,7 +58,7 @@ def report() -> bool:
 
 
 def versions() -> list[str]:
-    """From files, since importing may be what fails."""
+    """Reads them from files, since importing may be what fails."""
     paddles = sorted(
         f"{x.name} {x.version}"
         for x in importlib.metadata.distributions()
@@ -82,7 +82,7 @@ def versions() -> list[str]:
 
 
 def run_steps(device: str) -> Outcome:
-    """With no device, only the imports and the search for devices."""
+    """Checks one device. An empty name checks the imports, and lists the devices."""
     outcome, done = Outcome(), list[str]()
     while True:
         events, ending, log = run_child(device, *done)
@@ -108,7 +108,7 @@ def run_steps(device: str) -> Outcome:
 
 
 def run_child(*arguments: str) -> tuple[list[list[str]], str, str]:
-    """What it told; how it ended, unless normally; and the end of its output."""
+    """Returns its events, how it ended (empty if normally), and the end of its output."""
     with tempfile.TemporaryDirectory() as scratch:
         events, log = Path(scratch, "events"), Path(scratch, "log")
         events.touch()

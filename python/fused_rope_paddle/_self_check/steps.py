@@ -51,7 +51,7 @@ def rms(x: Array) -> Array:
 
 
 class Scaled(paddle.nn.Layer):
-    """Its frequencies come from no base, so a program has to hold them."""
+    """A layer with scaled frequencies, which a program has to hold as a constant."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -143,7 +143,7 @@ class Model(paddle.nn.Layer):
 
 def patched() -> Results:
     require_paddles_kernels()
-    # From text, because patch passes over this package's own code.
+    # Compiled from text, because patch skips this package's own code.
     model_code: dict[str, Any] = {"__name__": "model", "paddle": paddle}
     exec(MODEL, model_code)
     model, q = model_code["Model"](), tensor(X, wants_gradient=True)
