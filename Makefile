@@ -1,11 +1,11 @@
 # PYTHON makes the virtual environment. If it has a Paddle, that one is used.
 PYTHON ?= python3
 VENV := .venv
-EXTRAS := test,lint
+EXTRAS := test,onnx,lint
 MAKEFLAGS += --no-print-directory
 IN_VENV := . $(VENV)/bin/activate &&
 PIP := $(IN_VENV) pip install --quiet
-SOURCES = $(shell find custom_ops spmd_rules benchmarks -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+SOURCES = $(shell find custom_ops spmd_rules benchmarks examples -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 SDIST := $(CURDIR)/build/fused_rope_paddle.tar.gz
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
 # Extras of pyproject.toml. Each has an environment, and its tests are tests/peers/test_<peer>*.py.

@@ -8,6 +8,7 @@ if not _self_check_is_starting():
     from . import _build_info, apex  # noqa: F401
     from ._compat import static_gradients as _static_gradients
     from ._patching import Patch, patch
+    from ._unfused.switch import unfused
     from .attention import SelfMultiheadAttention
     from .functional import (
         apply_rotary_pos_emb,
@@ -37,5 +38,6 @@ __all__ = [
     "patch",
     "rms_norm_rope",
     "split_mla_kv",
+    "unfused",
     "zigzag_positions",
 ]

@@ -7,7 +7,7 @@ from paddle import Tensor
 
 from ._arguments import dtype_name, require_flag, require_tensor
 from ._compat.amp import without_amp
-from ._compat.autograd import holds_data, transposed
+from ._compat.autograd import require_data, transposed
 from ._compat.to_static import untranslated
 from ._ops.rotation import Rotation
 
@@ -73,9 +73,5 @@ def _require_dense(name: str, x: Tensor) -> None:
     require_tensor(name, x)
     if "float" not in (dtype := dtype_name(x.dtype)):
         raise TypeError(f"{name} must be floating-point, got {dtype}")
-    if not paddle.in_dynamic_mode():
-        return
-    if x.is_sparse():
-        raise TypeError(f"{name} must be a dense tensor, got a sparse one")
-    if x.is_dense() and not holds_data(x) and 0 not in x.shape:
-        raise ValueError(f"{name} must hold data, got an uninitialised tensor")
+    if paddle.in_dynamic_mode():
+        require_data(name, x)

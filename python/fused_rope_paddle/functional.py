@@ -14,6 +14,7 @@ from ._ops.dispatch import Op, made_once
 from ._ops.norm import given_weights
 from ._ops.rotation import Rotation
 from ._ops.token_order import check_drop_in
+from ._unfused.switch import is_unfused
 
 _TRAILING = -1  # As rotary_start: the window ends with the head.
 drop_in_calls = {"fused_rotary_position_embedding": 0, "fused_partial_rope": 0}  # For Patch.calls.
@@ -61,7 +62,8 @@ def fused_rotary_position_embedding(
     if is_amp_on():
         operands, (cos, sin) = cast_as_for("fused_rotary_position_embedding", operands, (cos, sin))
     outputs = op(*operands, cos, sin, None, None, position_ids)
-    drop_in_calls["fused_rotary_position_embedding"] += 1
+    if not is_unfused.get():
+        drop_in_calls["fused_rotary_position_embedding"] += 1
     return outputs[0], None if k is None else outputs[1], None if v is None else outputs[-1]
 
 
@@ -171,7 +173,8 @@ def fused_partial_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
             raise ValueError(f"{name} must have 4 dimensions, got shape {list(value.shape)}")
     if is_amp_on():
         (x,), (cos, sin) = cast_as_for("fused_partial_rope", (x,), (cos, sin))
-    drop_in_calls["fused_partial_rope"] += 1
+    if not is_unfused.get():
+        drop_in_calls["fused_partial_rope"] += 1
     return _partial(are_learned(cos, sin))(x, cos, sin)[0]
 
 

@@ -12,6 +12,7 @@ from fused_rope_paddle._compat import distributed
 from fused_rope_paddle._self_check.report import run_steps
 from tests.patching import rotations
 from tests.patching.support import caller_of, fused_calls
+from tests.support.catalogue import CATALOGUE, IN_PROGRAMS
 from tests.support.helpers import assert_close, needs_rules, sample, static_mode, tensor
 from tests.support.oracle import Rotation
 
@@ -39,6 +40,15 @@ def test_a_direct_call_is_refused(rng):
     paddle.set_device("toy")
     with pytest.raises(ValueError, match=r"q must be on the CPU.*toy"):
         fused_rope_paddle.fused_rotary_position_embedding(tensor(sample(rng, (2, 5, 3, 8))))
+
+
+@pytest.mark.parametrize("name", IN_PROGRAMS)
+def test_unfused_calls_run_there(rng, name):
+    paddle.set_device("toy")
+    entry = CATALOGUE[name]
+    arrays = entry.draw(rng)
+    with fused_rope_paddle.unfused():
+        entry.check(entry.call(*entry.tensors(arrays)), arrays)
 
 
 def test_a_patched_model_runs_its_own_function_there(rng):

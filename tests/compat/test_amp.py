@@ -8,9 +8,9 @@ import paddle
 import pytest
 from paddle.base import core
 
-from fused_rope_paddle import RotaryEmbedding, apex, fused_partial_rope
+from fused_rope_paddle import RotaryEmbedding, apex, fused_partial_rope, unfused
 from fused_rope_paddle import fused_rotary_position_embedding as rope
-from tests.support.catalogue import CATALOGUE, each_op
+from tests.support.catalogue import CATALOGUE, IN_PROGRAMS, each_op
 from tests.support.helpers import assert_close, needs_paddle_3, sample, tensor
 from tests.support.oracle import Applied, Rotation
 
@@ -116,3 +116,13 @@ def test_the_layers_frequencies_are_never_rounded(rng):
     assert not model.state_dict()
     assert out.dtype == paddle.float32
     assert_close(out, Rotation.by_base(ids / 3, 32, "half").forward(x))
+
+
+@pytest.mark.parametrize("name", IN_PROGRAMS)
+def test_nothing_is_cast_inside_unfused(rng, name):
+    entry = CATALOGUE[name]
+    arrays = entry.draw(rng)
+    with auto_cast("OD", allowed=["multiply", "elementwise_mul"], blocked=[NAME]), unfused():
+        outputs = entry.call(*entry.tensors(arrays))
+    assert all(out.dtype == paddle.float32 for out in outputs)
+    entry.check(outputs, arrays)

@@ -8,6 +8,7 @@ import paddle
 import pytest
 
 from fused_rope_paddle._compat import devices
+from tests.support.catalogue import IN_PROGRAMS
 from tests.support.helpers import compile_library, run_python
 
 
@@ -19,7 +20,8 @@ def test_on_a_custom_device(tmp_path):
     arguments = "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("on_toy_device.py")
     # The device has no kernel that copies a view, so Paddle must make none.
     output = run_python(*arguments, CUSTOM_DEVICE_ROOT=str(tmp_path), FLAGS_use_stride_kernel="0")
-    assert re.search("5 passed|4 passed, 1 skipped", output)
+    count = 5 + len(IN_PROGRAMS)
+    assert re.search(f"{count} passed|{count - 1} passed, 1 skipped", output)
 
 
 @pytest.mark.parametrize("name", ["ROCm", "XPU"])

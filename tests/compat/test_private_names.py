@@ -1,6 +1,7 @@
 """The names that Paddle does not promise to keep: they are used under _compat/ alone, and exist."""
 
 import ast
+import importlib
 import inspect
 import re
 
@@ -13,10 +14,12 @@ from paddle.jit.dy2static.program_translator import StaticFunction
 from fused_rope_paddle._build_info import FOLDER
 from tests.support.helpers import IS_3
 
+RECOMPUTE = "paddle.distributed.fleet.recompute.recompute"
 TRACER = framework._dygraph_tracer()
 AMP_STATE = core._get_amp_attrs() if IS_3 else TRACER
 OWNERS = {
     "_C_ops": paddle,
+    "_HPRecomputeFunction": importlib.import_module(f"{RECOMPUTE}_hybrid"),
     "_amp_dtype": AMP_STATE,
     "_amp_level": AMP_STATE,
     "_bump_inplace_version": paddle.Tensor,
@@ -33,6 +36,7 @@ OWNERS = {
     "_is_shared_buffer_with": paddle.Tensor,
     "_local_value": paddle.Tensor,
     "_perform_call": StaticFunction.__subclasses__()[0],
+    "_recompute_without_reentrant": importlib.import_module(RECOMPUTE),
     "_run_custom_op": core.eager,
     "_to_static_mode_guard_": None if hasattr(dygraph, "to_static_mode_guard") else dygraph,
     "_use_promote": AMP_STATE,

@@ -238,3 +238,14 @@ def test_undo_restores_the_class_and_the_state_dict_never_changes(build, args):
         model(*args)
         assert list(model.state_dict()) == names
     assert type(model.q_norm).forward is forward
+
+
+def test_inside_unfused_the_models_own_code_runs(build, args):
+    model = build()
+    expected = with_weights(model, args)
+    with fused_rope_paddle.patch(model) as patch:
+        model(*args)
+        with fused_rope_paddle.unfused():
+            assert_same(with_weights(model, args), expected, tolerance=0)
+        model(*args)
+    assert [(x.fused, x.unfused) for x in patch.calls.values()] == [(2, 1), (2, 0)]

@@ -61,5 +61,9 @@ def _creates_graph(hook: FrameType | None) -> bool:
     return bool(hook and hook.f_back and hook.f_back.f_locals.get("create_graph"))
 
 
-def holds_data(x: Tensor) -> bool:
-    return bool(x._is_initialized())
+def require_data(name: str, x: Tensor) -> None:
+    """Of an eager tensor that one of Paddle's own ops will see before ours can refuse it."""
+    if x.is_sparse():
+        raise TypeError(f"{name} must be a dense tensor, got a sparse one")
+    if x.is_dense() and not x._is_initialized() and 0 not in x.shape:
+        raise ValueError(f"{name} must hold data, got an uninitialised tensor")

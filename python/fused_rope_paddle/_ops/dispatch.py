@@ -16,7 +16,10 @@ from paddle import Tensor, in_dynamic_mode, is_grad_enabled
 from .._arguments import dtype_name, require_tensor
 from .._compat import distributed, static_refusals
 from .._compat.amp import without_amp
+from .._compat.autograd import require_data
 from .._compat.registry import SCHEMAS, call_by_name, in_legacy_graph, native
+from .._unfused import ops as unfused_ops
+from .._unfused.switch import is_unfused
 
 Inputs = tuple[Tensor | None, ...]
 Attributes = dict[str, object]
@@ -24,6 +27,7 @@ _T = TypeVar("_T")
 _VARIABLE_WANTS_GRADIENT = native.VARIABLE_WANTS_GRADIENT
 _CONSTANT_WANTS_GRADIENT = native.CONSTANT_WANTS_GRADIENT
 _NOT_PLAIN = native.NOT_PLAIN
+_get_is_unfused = is_unfused.get
 _LIBRARIES = ("fused_rope_paddle.", "paddle.")  # A warning points past these, at the caller.
 
 
@@ -46,6 +50,8 @@ class Op:
     def __call__(self, *inputs: Tensor | None, **changes: object) -> Sequence[Tensor]:
         """Optional inputs at the end may be left out. `changes` are attributes for this call."""
         op = self._parsed
+        if _get_is_unfused():
+            return self._call_formula(op.replace(changes), inputs)
         found = op.survey(inputs)
         if found == _NOT_PLAIN or not in_dynamic_mode():
             return self._call_by_name(op.replace(changes), inputs)
@@ -74,19 +80,35 @@ class Op:
         """
         return inputs, {}
 
-    def _call_by_name(self, op: native.Op, inputs: Inputs) -> Sequence[Tensor]:
-        """In a program or on distributed tensors, Paddle must know the op to apply its rules."""
-        schema, eager = self.schema, in_dynamic_mode()
-        declared = schema.variables + schema.constants
+    def _checked(self, op: native.Op, inputs: Inputs) -> Inputs:
+        """All of the schema's inputs, for a call that does not go straight to the kernel."""
+        declared = self.schema.variables + self.schema.constants
         inputs += (None,) * (len(declared) - len(inputs))
         for x, own, name in zip(inputs, declared, op.input_names, strict=True):
             if x is not None or not own.endswith("@OPTIONAL"):
                 require_tensor(name, x)
-        # Now, because Paddle reshards before the kernel checks, and a program may run much later.
         op.check([None if x is None else (list(x.shape), dtype_name(x.dtype)) for x in inputs])
         if is_grad_enabled() or in_legacy_graph():  # Paddle 2.6's graph has no switch.
             self._warn_of_lost_gradients(inputs)
+        return inputs
 
+    def _call_formula(self, op: native.Op, inputs: Inputs) -> Sequence[Tensor]:
+        """Inside `unfused()`."""
+        for x, name in zip(inputs, op.input_names, strict=False):
+            if distributed.any_distributed([x]):
+                raise NotImplementedError(f"{name} must not be distributed inside unfused()")
+            if isinstance(x, Tensor):
+                require_data(name, x)
+        inputs = self._checked(op, inputs)
+        if in_dynamic_mode() and distributed.wants_gradient(inputs[: len(self.schema.variables)]):
+            self.check_can_record()
+        return unfused_ops.run(self.schema, inputs, op.stored_attributes())
+
+    def _call_by_name(self, op: native.Op, inputs: Inputs) -> Sequence[Tensor]:
+        """In a program or on distributed tensors, Paddle must know the op to apply its rules."""
+        schema, eager = self.schema, in_dynamic_mode()
+        # Now, because Paddle reshards before the kernel checks, and a program may run much later.
+        inputs = self._checked(op, inputs)
         is_distributed = distributed.any_distributed(inputs)
         if is_distributed:
             distributed.require_sharding_rules()

@@ -20,6 +20,7 @@ from paddle import Tensor, nn
 from .._compat import devices
 from .._compat.layers import attribute_dicts, has_post_hooks
 from .._compat.to_static import in_sot, read_by_sot_alone, translated_if_tracing, without_sot
+from .._unfused.switch import is_unfused
 from .bindings import Binding
 from .code import calling_frame, is_model_code, locals_of
 from .norm_judging import NOT_RMS, eps_and_offset
@@ -94,7 +95,11 @@ class _NormForward:
                 return original(layer, *args, **kwargs)
             caller = calling_frame()
             is_at_a_site = caller.f_code in _sites and len(args) == 1 and not kwargs
-            if is_at_a_site and without_sot(self._defer, caller, layer, *args):
+            if (
+                is_at_a_site
+                and not is_unfused.get()
+                and without_sot(self._defer, caller, layer, *args)
+            ):
                 return args[0]
             return translated_if_tracing(original)(layer, *args, **kwargs)
 

@@ -24,6 +24,7 @@ from .._compat.to_static import (
     untranslated,
     without_sot,
 )
+from .._unfused.switch import is_unfused
 from ..functional import drop_in_calls
 from .code import calling_frame
 from .judging import Judge, tensors_in
@@ -93,6 +94,8 @@ class Replacement:
 
     def _serve(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """The usual call is one that was seen lately, and that needs nothing but the op."""
+        if is_unfused.get():
+            return without_sot(self._run_original, args, kwargs, "")
         if self._to_skip and _is_small((*args, *kwargs.values())):
             self._to_skip -= 1
             return without_sot(self._run_original, args, kwargs, "")

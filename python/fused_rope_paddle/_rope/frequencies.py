@@ -72,7 +72,8 @@ class Frequencies:
         excess = paddle.maximum(length, constants["limit"]) - constants["limit"]
         if "long" in constants:
             return paddle.where(excess > 0, constants["long"], constants["short"])
-        return constants["short"] * (1 + constants["growth"] * excess) ** constants["exponents"]
+        one = paddle.ones_like(excess)  # paddle2onnx would add a Python number in float32.
+        return constants["short"] * (one + constants["growth"] * excess) ** constants["exponents"]
 
     def _for_op(self, name: str, q: Tensor) -> Tensor:
         if paddle.in_dynamic_mode():

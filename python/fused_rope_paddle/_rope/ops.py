@@ -184,7 +184,8 @@ def _past_highest(ids: Tensor) -> int | Tensor:
     ids = _widened("positions", ids)
     if -1 in ids.shape:  # A size that a program leaves open may be 0, which max refuses.
         ids = paddle.concat([ids.flatten(), paddle.full([1], -1, ids.dtype)])
-    return ids.max().astype("float64") + 1
+    highest = ids.max().astype("float64")
+    return highest + paddle.ones_like(highest)  # paddle2onnx would add a Python number in float32.
 
 
 def _sum(offset: int, seq: int | Tensor) -> int | Tensor:
