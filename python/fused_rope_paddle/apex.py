@@ -22,12 +22,21 @@ _SEQ_FIRST, _BATCH_FIRST = (Rotation("fused_rope_q", _NAMES, layout=x) for x in 
 def fused_apply_rotary_pos_emb(
     t: Tensor, freqs: Tensor, transpose_output_memory: bool = False
 ) -> Tensor:
-    """Rotates the leading elements of each head, pairing the halves of that window.
+    """Rotates the first `width` elements of each head, and pairs the two halves of those.
 
     Args:
-        t: [seq, batch, heads, head_dim], with any strides.
-        freqs: float32 angles, [seq, 1 or batch, 1, width]. They get no gradient.
-        transpose_output_memory: Whether the result lies in memory as [batch, seq, ...].
+        t: `[seq, batch, heads, head_dim]`, with any strides.
+        freqs: float32 angles, `[seq, 1, 1, width]` as in apex. They may also have more rows than
+            `seq`, or be `[seq, batch, 1, width]`. They get no gradient.
+        transpose_output_memory: With True the result has the same shape, but in eager mode it lies
+            in memory as `[batch, seq, ...]`.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import apex
+        >>> t, freqs = paddle.randn([16, 2, 8, 64]), paddle.randn([16, 1, 1, 32])
+        >>> list(apex.fused_apply_rotary_pos_emb(t, freqs).shape)
+        [16, 2, 8, 64]
     """
     return _apply(t, {"radians": freqs}, transpose_output_memory)
 
@@ -36,7 +45,19 @@ def fused_apply_rotary_pos_emb(
 def fused_apply_rotary_pos_emb_cached(
     t: Tensor, cos_: Tensor, sin_: Tensor, transpose_output_memory: bool = False
 ) -> Tensor:
-    """Like fused_apply_rotary_pos_emb, given the angles' cos and sin in float32 or t's dtype."""
+    """Like `fused_apply_rotary_pos_emb`, but it is given the cos and sin of the angles.
+
+    Args:
+        t, transpose_output_memory: As for `fused_apply_rotary_pos_emb`.
+        cos_, sin_: Shaped like its `freqs`, in float32 or t's dtype.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import apex
+        >>> t, freqs = paddle.randn([16, 2, 8, 64]), paddle.randn([16, 1, 1, 32])
+        >>> list(apex.fused_apply_rotary_pos_emb_cached(t, freqs.cos(), freqs.sin()).shape)
+        [16, 2, 8, 64]
+    """
     return _apply(t, {"cos": cos_, "sin": sin_}, transpose_output_memory)
 
 

@@ -19,10 +19,17 @@ class SelfMultiheadAttention(paddle.nn.Layer):
 
     Args:
         embed_dim: The last dimension of the input and of the output.
-        num_heads: It must divide embed_dim.
+        num_heads: It must divide `embed_dim`.
         dropout: The probability of dropping an attention weight, in training.
-        bias: Whether `qkv_proj` and `out_proj` add one.
-        rope: Rotates q and k. Its layout is "bshd" or "bhsd", and the latter saves three copies.
+        bias: Whether the two projections, `qkv_proj` and `out_proj`, add one.
+        rope: A `RotaryEmbedding` for q and k, with the layout `"bshd"` or `"bhsd"`. The second
+            saves a copy each of q, k and v.
+
+    Examples:
+        >>> from fused_rope_paddle import RotaryEmbedding, SelfMultiheadAttention
+        >>> layer = SelfMultiheadAttention(256, 4, rope=RotaryEmbedding(64, layout="bhsd"))
+        >>> list(layer.qkv_proj.weight.shape)
+        [256, 768]
     """
 
     def __init__(
@@ -56,14 +63,20 @@ class SelfMultiheadAttention(paddle.nn.Layer):
         causal: bool = False,
         positions: int | Tensor | None = None,
     ) -> Tensor:
-        """Returns a tensor like x.
+        """Attends from each token to the others, and returns a tensor like x.
 
         Args:
-            x: [batch, seq, embed_dim].
-            mask: As for masked_softmax_dropout. So two dimensions are [batch, seq] of padding,
-                where Paddle's layer would take them for [seq, seq].
-            causal: Whether each token sees only itself and those before it.
-            positions: As for calling `rope`.
+            x: `[batch, seq, embed_dim]`.
+            mask, causal: As for `masked_softmax_dropout`. So a mask of two dimensions is `[batch,
+                seq]`, where Paddle's layer would take it for `[seq, seq]`.
+            positions: As for `RotaryEmbedding.forward`.
+
+        Examples:
+            >>> import paddle
+            >>> from fused_rope_paddle import SelfMultiheadAttention
+            >>> layer = SelfMultiheadAttention(256, 4)
+            >>> list(layer(paddle.randn([2, 32, 256]), causal=True).shape)
+            [2, 32, 256]
         """
         require_tensor("x", x)
         if x.ndim != 3 or x.shape[-1] != self.embed_dim:

@@ -32,20 +32,18 @@ def fused_rotary_position_embedding(
     time_major: bool | None = False,
     rotary_emb_base: float = 10000.0,
 ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Rotates q, and k and v if they are given, in one pass.
+    """A drop-in for Paddle's function of this name. It rotates q, and k and v if they are given.
 
     Args:
-        q: [batch, seq, heads, head_dim] in float16, bfloat16, float32 or float64.
-        k: Like q, with its own number of heads.
-        v: Likewise.
-        sin: [rows, width] or [1 or batch, rows, 1, width], in q's dtype or, for 16-bit q, float32.
-            The leading `width` elements of each head rotate. Tables get no gradient.
-        cos: Like sin, and given with it.
-        position_ids: int32 or int64, [seq] or [1 or batch, seq]. By default 0 to seq - 1.
-        use_neox_rotary_style: True pairs adjacent elements, as in Paddle. False pairs the first
-            half of the window with the second, as Llama does.
-        time_major: Whether q, k and v are [seq, batch, ...]. Tables and ids keep their order.
-        rotary_emb_base: Without tables, pair i turns by position * base ** (-2 * i / head_dim).
+        q, k, v: `[batch, seq, heads, head_dim]` in float16, bfloat16, float32 or float64. Each has
+            its own number of heads.
+        sin, cos: `[rows, width]` or `[1 or batch, rows, 1, width]`, in q's dtype or, for 16-bit q,
+            float32. The first `width` elements of each head rotate. The tables get no gradient.
+        position_ids: int32 or int64, `[seq]` or `[1 or batch, seq]`. By default 0 to `seq - 1`.
+        use_neox_rotary_style: True pairs adjacent elements, as in Paddle. False pairs the two
+            halves of what rotates, as Llama does.
+        time_major: Whether q, k and v are `[seq, batch, ...]`. Tables and ids keep their order.
+        rotary_emb_base: Without tables, pair i turns by `position * base ** (-2 * i / head_dim)`.
 
     Returns:
         The rotated q, k and v, with None for each that was not given.
@@ -54,6 +52,14 @@ def fused_rotary_position_embedding(
         TypeError: An argument has the wrong type or dtype.
         ValueError: Shapes or devices disagree, or on the CPU an id lies outside the tables. On a
             GPU such an id turns its token's rotated elements to NaN.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import fused_rotary_position_embedding
+        >>> q, k = paddle.randn([2, 16, 8, 64]), paddle.randn([2, 16, 2, 64])
+        >>> q, k, v = fused_rotary_position_embedding(q, k, use_neox_rotary_style=False)
+        >>> list(k.shape), v
+        ([2, 16, 2, 64], None)
     """
     op = _built_in(k is not None, v is not None, use_neox_rotary_style, time_major, rotary_emb_base)
     if may_be_split(q):
@@ -99,28 +105,42 @@ def apply_rotary_pos_emb(
     eps: float = 1e-6,
     weight_offset: float = 0.0,
 ) -> tuple[Tensor, Tensor | None]:
-    """x * cos + turn(x) * sin for q and k in one pass, with the tables of transformers' models.
+    """Rotates q and k by tables of cos and sin, like transformers' function of this name.
 
-    In eager mode, views are read where they lie, and each output keeps its input's order in memory.
+    Each pair (a, b) of a head becomes (a * cos - b * sin, b * cos + a * sin). The elements that
+    rotate are called the window, and the others are copied.
 
     Args:
-        q: Three or four dimensions, the last of which is the head, in any order before that.
-        k: None, or like q with its own number of heads.
-        cos: In q's dtype or, for 16-bit q, float32. It must broadcast to q and k in all but the
-            last dimension, which is the width of the window that rotates.
-        sin: Like cos. Both get a gradient if they want one, and only then are q and k saved.
-        unsqueeze_dim: Where the tables first get a dimension of one element, or None.
-        pairing: "half" pairs the window's two halves, and "adjacent" its neighbouring elements.
-            "adjacent_to_half" reads neighbours and writes halves, with tables as for "half".
-        per_pair: Whether the tables hold one entry for each pair, and so are half as wide. None
-            means False, but is refused if they are half of what follows rotary_start.
+        q, k: Three or four dimensions with the head last, such as `[b, h, s, d]`, `[b, s, h, d]` or
+            `[tokens, h, d]`. k is None, or differs from q in one dimension at most.
+        cos, sin: In q's dtype or, for 16-bit q, float32. Their last dimension is the window's
+            width. The others broadcast to q and k, so tables may differ by batch or by head. They
+            get a gradient if they want one.
+        unsqueeze_dim: The tables broadcast as `cos.unsqueeze(unsqueeze_dim)` would, or with None as
+            they are. For tables `[b, s, d]`, pass 1 with q `[b, h, s, d]`, and 2 with q `[b, s, h,
+            d]`.
+        pairing: `"half"` pairs the window's two halves, and `"adjacent"` its neighbouring elements.
+            DeepSeek's `"adjacent_to_half"` reads neighbours and writes halves, with tables as for
+            `"half"`.
+        per_pair: True if the tables hold one entry for each pair, so that the window is twice their
+            width. None means False. But tables that are exactly half as wide as the head from
+            `rotary_start` on could mean either, so for those None is a `ValueError`.
         rotary_start: Where in the head the window starts.
-        inverse: Turn the other way.
-        q_weight: If given, q is first RMS-normalised and multiplied by it: each head by one of
-            [head_dim], a token's heads together by one of [heads * head_dim].
-        k_weight: Likewise for k.
-        eps: Is added to the mean square.
-        weight_offset: Is added to each weight in float32. It is 1 for Gemma.
+        inverse: Rotate by the negative angle.
+        q_weight, k_weight, eps, weight_offset: An RMSNorm before the rotation, as for
+            `RotaryEmbedding.forward`.
+
+    Returns:
+        The rotated q and k. In eager mode, each keeps its input's order in memory.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import apply_rotary_pos_emb
+        >>> q, k = paddle.randn([2, 8, 16, 64]), paddle.randn([2, 2, 16, 64])
+        >>> angles = paddle.randn([2, 16, 32]).tile([1, 1, 2])
+        >>> q, k = apply_rotary_pos_emb(q, k, angles.cos(), angles.sin())
+        >>> list(k.shape)
+        [2, 2, 16, 64]
     """
     learned = are_learned(cos, sin)
     normalised, weights = given_weights(q_weight, k_weight)
@@ -160,12 +180,23 @@ def _no_turn(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
 
 @untranslated
 def fused_partial_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotates the end of each head as DeepSeek does: it reads adjacent pairs and writes halves.
+    """A drop-in for Paddle's function of this name. It rotates the end of each head.
+
+    As in DeepSeek, it reads pairs of neighbouring elements, and writes each pair to the two halves
+    of what rotates.
 
     Args:
-        x: [batch, seq, heads, head_dim] in float16, bfloat16, float32 or float64.
-        cos: [1 or batch, seq, 1, width], in x's dtype or, for 16-bit x, float32.
-        sin: Like cos. Both get a gradient if they want one.
+        x: `[batch, seq, heads, head_dim]` in float16, bfloat16, float32 or float64.
+        cos, sin: `[1 or batch, seq, 1, width]`, in x's dtype or, for 16-bit x, float32. The last
+            `width` elements of each head rotate. The tables get a gradient if they want one.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import fused_partial_rope
+        >>> x = paddle.arange(6, dtype="float32").reshape([1, 1, 1, 6])
+        >>> angles = paddle.zeros([1, 1, 1, 4])
+        >>> fused_partial_rope(x, angles.cos(), angles.sin()).flatten().tolist()
+        [0.0, 1.0, 2.0, 4.0, 3.0, 5.0]
     """
     for name, value in (("x", x), ("cos", cos)):
         require_tensor(name, value)

@@ -38,21 +38,33 @@ class _Setting(Generic[_T]):
 
 @untranslated
 class RotaryEmbedding(paddle.nn.Layer):
-    """Rotates q and k by their positions. It has no state to save.
+    """Rotates q and k by their positions. It needs no tables, and has no state to save.
+
+    The elements of a head that rotate are called the window, and the others are copied. Each
+    argument but `frequencies` is also an attribute, which can be set later.
 
     Args:
         head_dim: The last dimension of q and k.
-        base: Before scaling, pair i turns by position * base ** (-2 * i / rotary_dim).
-        pairing: "half" pairs the window's two halves, "adjacent" its neighbouring elements.
-        rotary_dim: The width of the window that rotates. By default the rest of the head.
-        rotary_start: Where in the head the window starts.
-        scaling: A dict like `rope_scaling` in config.json. docs/models.md lists the keys.
-        axes: For positions with several axes, the axis that each pair follows.
-        layout: The order of batch, sequence, heads and head_dim: "bshd", "sbhd" or "bhsd", or
-            "thd" for packed tokens.
+        base: A config's `rope_theta`. Before any scaling, pair i turns by `position * base ** (-2 *
+            i / rotary_dim)`.
+        pairing: `"half"` pairs the window's two halves, and `"adjacent"` its neighbouring elements.
+        rotary_dim, rotary_start: The window's width, and where in the head it starts. By default it
+            reaches the end of the head.
+        scaling: A dict like `rope_scaling` in config.json, with transformers' keys. Its `rope_type`
+            is default, linear, dynamic, yarn, longrope, llama3 or proportional.
+        axes: For positions with several axes, such as time, height and width: a list of the axis
+            that each pair follows.
+        layout: The order of batch, sequence, heads and head_dim: `"bshd"`, `"sbhd"` or `"bhsd"`.
+            `"thd"` is `[tokens, heads, head_dim]`, for packed sequences.
         frequencies: Radians per position for each pair, in place of `base` and `scaling`.
 
-    All but the last are also attributes, and setting one takes effect, warns or raises.
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import RotaryEmbedding
+        >>> rope = RotaryEmbedding(64, base=500000.0)
+        >>> q, k = rope(paddle.randn([2, 16, 8, 64]), paddle.randn([2, 16, 2, 64]))
+        >>> list(k.shape)
+        [2, 16, 2, 64]
     """
 
     head_dim = _Setting[int]()
@@ -99,14 +111,21 @@ class RotaryEmbedding(paddle.nn.Layer):
     def axial(
         cls, widths: Sequence[int], *, head_dim: int | None = None, **layer_arguments: Any
     ) -> RotaryEmbedding:
-        """A layer for images or video, in which each axis has a ladder of frequencies of its own.
+        """A layer for images or video, whose frequencies start again on each axis.
 
         Args:
             widths: How many elements of a head follow each axis. On an axis of width w, pair i
-                turns by position * base ** (-2 * i / w). The axes' pairs follow one another, and
+                turns by `position * base ** (-2 * i / w)`. The axes' pairs follow one another, and
                 `pairing` then applies to the whole window.
             head_dim: By default just enough for the window.
-            layer_arguments: `base`, `pairing`, `rotary_start` and `layout`.
+            layer_arguments: The layer's `base`, `pairing`, `rotary_start` and `layout`.
+
+        Examples:
+            >>> import paddle
+            >>> from fused_rope_paddle import RotaryEmbedding, grid_positions
+            >>> rope, q = RotaryEmbedding.axial([32, 32]), paddle.randn([2, 14 * 10, 6, 64])
+            >>> list(rope(q, positions=grid_positions(14, 10))[0].shape)
+            [2, 140, 6, 64]
         """
         if np.ndim(widths) != 1 or len(widths) == 0:
             raise ValueError(f"widths must list a width for each axis, got {widths!r}")
@@ -128,13 +147,20 @@ class RotaryEmbedding(paddle.nn.Layer):
     def from_config(cls, config: object, **overrides: Any) -> RotaryEmbedding:
         """The layer that a model uses.
 
-        Args:
-            config: Its config.json as a dict, the path of that file or its folder, or a config
-                object with `to_dict` or attributes.
-            overrides: Arguments of the layer, which take the place of the config's. Also
-                `layer_type` or `layer_index`, for a model whose layers rotate differently.
+        A key that may affect the rotation is applied, refused, or named in a UserWarning.
 
-        A key that may bear on the rotation is applied, refused, or named in a UserWarning.
+        Args:
+            config: The model's config.json as a dict, the path of that file or its folder, or a
+                config object with `to_dict` or attributes.
+            overrides: Arguments of the layer, which take the place of the config's. For a model
+                whose layers rotate differently, also `layer_type` or `layer_index`.
+
+        Examples:
+            >>> from fused_rope_paddle import RotaryEmbedding
+            >>> config = {"model_type": "qwen3", "head_dim": 128, "rope_theta": 1e6}
+            >>> rope = RotaryEmbedding.from_config(config, layout="bhsd")
+            >>> rope.base, rope.pairing
+            (1000000.0, 'half')
         """
         return cls(**arguments_from_config(config, overrides))
 
@@ -161,25 +187,36 @@ class RotaryEmbedding(paddle.nn.Layer):
         eps: float = 1e-6,
         weight_offset: float = 0.0,
     ) -> tuple[Tensor, Tensor | None]:
-        """Returns the rotated q and k. In eager mode, views are read where they lie.
+        """Returns the rotated q and k, contiguous. In eager mode, inputs may be views.
 
         Args:
-            q: In the layer's layout. If the window does not start the head, q may be the window
-                alone, as the k of multi-head latent attention is.
-            k: Like q, with its own number of heads.
-            positions: None to count from 0, an int or a 0-D tensor to count from that, or ids:
-                [seq], [1 or batch, seq] or, with `axes`, [axes, 1 or batch, seq]. Tensors are
-                int32, int64, float32 or float64. Under context parallelism, None is refused where
-                it could be wrong: see docs/sharding.md.
-            seq_len: The length by which dynamic NTK and LongRoPE choose their frequencies. By
-                default one more than the call's highest position. Required where fleet splits
-                the sequence.
-            inverse: Turn the other way. The amplitude still multiplies.
-            q_weight: If given, q is first RMS-normalised and multiplied by it: each head by one of
-                [head_dim], a token's heads together by one of [heads * head_dim].
-            k_weight: Likewise for k.
-            eps: Is added to the mean square.
-            weight_offset: Is added to each weight in float32. It is 1 for Gemma.
+            q, k: In the layer's layout, each with its own number of heads. If `rotary_start` is
+                above 0 they may also be the window alone, as DeepSeek's k is.
+            positions: None counts from 0, and is refused under context parallelism where that could
+                be wrong. An int is the first token's position. So is a 0-D tensor, which may change
+                between replays of a CUDA graph. Ids are `[seq]` or `[1 or batch, seq]`, in int32,
+                int64, float32 or float64. A layer with `axes` also takes ids for each axis: `[axes,
+                1 or batch, seq]`, or `[axes, tokens]` in the layout `"thd"`.
+            seq_len: An int or a tensor of one element: the length by which dynamic NTK and LongRoPE
+                choose their frequencies. By default one more than the call's highest position. Pass
+                it wherever a call sees only part of the sequence. Under fleet's context parallelism
+                it is required.
+            inverse: Rotate by the negative angle. The layer's `amplitude` still multiplies, so this
+                undoes a rotation only where that is 1.
+            q_weight, k_weight: With a weight, RMSNorm is first applied to q or to k. `[head_dim]`
+                normalises each head, as in Qwen3 and GLM-4.5. `[heads * head_dim]` normalises a
+                token's heads together, as in OLMo 2, MiniMax and Wan. It has the data's dtype or
+                float32.
+            eps: Is added to the norm's mean square, and may be 0.
+            weight_offset: Is added to each weight in float32. It is 1 for Gemma 3 and Qwen3-Next.
+
+        Examples:
+            >>> import paddle
+            >>> from fused_rope_paddle import RotaryEmbedding
+            >>> rope, q = RotaryEmbedding(64), paddle.randn([1, 10, 8, 64])
+            >>> last, _ = rope(q[:, 9:], positions=9)  # A decoding step.
+            >>> bool(paddle.allclose(last, rope(q)[0][:, 9:]))
+            True
         """
         normalised, weights = given_weights(q_weight, k_weight)
         op = self._ops.rotation(k is not None, False, inverse, normalised, eps, weight_offset)
@@ -195,7 +232,18 @@ class RotaryEmbedding(paddle.nn.Layer):
         seq_len: int | Tensor | None = None,
         inverse: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """Like calling the layer, but overwrites q and k and returns them. Eager mode only."""
+        """Like calling the layer, but overwrites q and k, and returns them. Eager mode only.
+
+        Args:
+            q, k, positions, seq_len, inverse: As for `RotaryEmbedding.forward`.
+
+        Examples:
+            >>> import paddle
+            >>> from fused_rope_paddle import RotaryEmbedding
+            >>> rope, q = RotaryEmbedding(64), paddle.randn([2, 16, 8, 64])
+            >>> rope.rotate_(q)[0] is q
+            True
+        """
         op = self._ops.rotation(k is not None, True, inverse, "", 0.0, 0.0)
         return self._rotate(op, q, k, (), positions, seq_len)
 
@@ -218,22 +266,36 @@ class RotaryEmbedding(paddle.nn.Layer):
         k_scale: float = 1.0,
         v_scale: float = 1.0,
     ) -> Tensor:
-        """Returns q as calling the layer would, and stores that k, and v, in the caches.
+        """Rotates q and k, stores k and v in their caches, and returns q.
 
-        It is one launch, for inference in eager mode. The arguments not listed are the call's.
+        It is one launch, for inference in eager mode. A cache is a number of blocks, each with room
+        for `page` tokens. A slot is one token's place in it: `block * page + offset`.
 
         Args:
-            v: Like k. Its heads may have another width.
-            k_cache: [blocks, page, heads, head_dim] with any strides, in q's dtype or
-                float8_e4m3fn. Only the tokens' slots change.
-            v_cache: Likewise.
-            slots: int32 or int64, [batch, seq] or [batch * seq]: block * page + offset for each
-                token, all different. A negative one is padding. The CPU refuses one that repeats or
-                is past the end. A GPU stores nothing past the end.
-            positions: The first new token's position, or ids. They do not follow from the slots.
-            seq_len: Required with dynamic NTK and LongRoPE.
-            k_scale: Multiplies k before it is rounded.
-            v_scale: Likewise for v.
+            q, k, v: In the layer's layout. They may be views of one projection, and v's heads may
+                have another width.
+            k_cache, v_cache: `[blocks, page, heads, head_dim]` with any strides, in q's dtype or
+                float8_e4m3fn. They must not overlap any input, and have at most 2^31 - 1 slots.
+                Only the tokens' slots change.
+            slots: int32 or int64, `[batch, seq]` or `[batch * seq]`: each token's slot. A negative
+                one marks padding, which is not stored. The CPU refuses a slot that repeats or is
+                past the end. A GPU cannot check without waiting, and stores nothing past the end.
+            positions: Ids, or the first new token's position, as for `RotaryEmbedding.forward`.
+                They do not follow from the slots, so they are required: pass 0 for a prompt.
+            seq_len: Required with dynamic NTK and LongRoPE, so that one long request does not
+                change the angles of the others in its batch.
+            q_weight, k_weight, eps, weight_offset: As for `RotaryEmbedding.forward`.
+            k_scale, v_scale: Each cache stores the value times its scale. float8 saturates at 448.
+
+        Examples:
+            >>> import paddle
+            >>> from fused_rope_paddle import RotaryEmbedding
+            >>> q, k, v = (paddle.randn([1, 1, heads, 64]) for heads in (8, 2, 2))
+            >>> k_cache, v_cache = paddle.zeros([10, 16, 2, 64]), paddle.zeros([10, 16, 2, 64])
+            >>> slots = paddle.to_tensor([3 * 16 + 5])
+            >>> q = RotaryEmbedding(64).append_kv(q, k, v, k_cache, v_cache, slots, positions=5)
+            >>> bool(paddle.equal_all(v_cache[3, 5], v[0, 0]))
+            True
         """
         if positions is None:
             raise TypeError(
@@ -269,21 +331,31 @@ class RotaryEmbedding(paddle.nn.Layer):
         scale: float = 1.0,
         weight_offset: float = 0.0,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Splits the packed projection, normalises and rotates q and k, all in one pass.
-
-        The arguments not listed are as for calling the layer.
+        """Splits the packed projection, and normalises and rotates q and k, in one pass.
 
         Args:
-            qkv: The layout's batch and sequence, then (num_heads + 2 * num_kv_heads) * head_dim.
-            num_heads: Of q. All that qkv holds: for a plain tensor under fleet, this rank's.
-            num_kv_heads: Of k, and of v.
-            packing: "concat" has all of q, then k, then v. "grouped" has each kv head's q heads,
-                then its k and its v, and may be sharded along its last dimension.
-            out_dtype: qkv's dtype, or for inference float8_e4m3fn, which saturates at 448.
-            scale: Multiplies q, k and v before they are rounded.
+            qkv: `[batch, seq, (num_heads + 2 * num_kv_heads) * head_dim]`. In the layout `"sbhd"`
+                it is `[seq, batch, ...]`, and in `"thd"` `[tokens, ...]`.
+            num_heads, num_kv_heads: The heads of q, and of k or v, in the tensor that you pass.
+                Those are all ranks' for a distributed tensor, and this rank's for a plain one under
+                fleet.
+            positions: As for `RotaryEmbedding.forward`.
+            seq_len, q_weight, k_weight, eps, weight_offset: Likewise.
+            packing: The order along the last dimension. `"concat"` has all of q, then k, then v.
+                `"grouped"` goes by kv head, as Megatron does: its q heads, its k, its v. Only that
+                one may stay sharded along the last dimension.
+            out_dtype, scale: As for `rms_norm_rope`. They apply to q, k and v alike.
 
         Returns:
-            Contiguous q, k and v in the layer's layout.
+            Contiguous q, k and v in the layer's layout. v is not rotated.
+
+        Examples:
+            >>> import paddle
+            >>> from fused_rope_paddle import RotaryEmbedding
+            >>> qkv = paddle.randn([2, 16, (8 + 2 * 2) * 64])
+            >>> q, k, v = RotaryEmbedding(64).split_qkv(qkv, 8, 2, q_weight=paddle.ones([64]))
+            >>> list(q.shape), list(v.shape)
+            ([2, 16, 8, 64], [2, 16, 2, 64])
         """
         normalised, weights = given_weights(q_weight, k_weight)
         out_dtype = out_dtype_attribute("qkv", qkv, out_dtype)

@@ -24,19 +24,32 @@ def rms_norm_rope(
     out_dtype: str | paddle.dtype | None = None,
     scale: float = 1.0,
 ) -> Tensor:
-    """scale * rotate(x / sqrt(mean(x ** 2) + eps) * weight), along the last dimension.
+    """Applies RMSNorm and then the rotation along the last dimension, in one pass.
+
+    The result is `scale * rotate(x / sqrt(mean(x ** 2) + eps) * weight)`.
 
     Args:
-        x: float16, bfloat16 or float32, with up to 5 dimensions and an even width up to 32,768.
-        cos: It broadcasts against x and has its width, in x's dtype or float32. Beside an x of
-            four or more dimensions, [rows, width] is refused: give it as [seq, 1, width] or
-            [1, 1, seq, width].
-        sin: Like cos. Neither gets a gradient.
-        weight: [width], in x's dtype or float32.
-        eps: It may be 0.
-        pairing: "adjacent" or "half".
-        out_dtype: x's dtype, or for inference float8_e4m3fn, which saturates at 448.
+        x: float16, bfloat16 or float32, with up to 5 dimensions. The last is its width, which is
+            even and at most 32,768.
+        cos, sin: Of one shape, which has x's width and broadcasts against x. So give `[seq, 1,
+            width]` for x `[batch, seq, heads, width]`, and `[1, 1, seq, width]` for x `[batch,
+            heads, seq, width]`. Beside an x of four or more dimensions, `[rows, width]` with
+            several rows is a `ValueError`, since the rows could meet the heads. They have x's dtype
+            or float32, and get no gradient.
+        weight: `[width]`, in x's dtype or float32.
+        eps: Is added to the mean square, and may be 0.
+        pairing: `"adjacent"` pairs neighbouring elements. `"half"` pairs the two halves, and is the
+            default of `RotaryEmbedding` and `apply_rotary_pos_emb`.
+        out_dtype: By default x's dtype. For inference it may be `"float8_e4m3fn"`, which saturates
+            at 448.
         scale: Multiplies the result before it is rounded.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import rms_norm_rope
+        >>> x, angles = paddle.to_tensor([[3.0, -3.0]]), paddle.zeros([1, 2])
+        >>> rms_norm_rope(x, angles.cos(), angles.sin(), eps=7.0).tolist()
+        [[0.75, -0.75]]
     """
     weights = () if weight is None else (weight,)
     op = _op(len(weights), pairing, eps, scale, out_dtype_attribute("x", x, out_dtype))

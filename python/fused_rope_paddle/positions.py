@@ -24,13 +24,19 @@ _PACKED_POSITIONS = Op("fused_rope_packed_positions")
 
 @untranslated
 def packed_positions(cu_seqlens: Tensor, num_tokens: int) -> Tensor:
-    """Each packed token's position in its own sequence, as int64 [num_tokens].
+    """Each packed token's position in its own sequence, as int64 `[num_tokens]`.
 
-    On a GPU this is one launch and the host does not wait, so there the values go unchecked.
+    On a GPU the host does not wait for it, so there the values of cu_seqlens are not checked.
 
     Args:
-        cu_seqlens: int32 or int64: 0, then where each sequence ends. Sequences may be empty.
+        cu_seqlens: int32 or int64: 0, and then where each sequence ends. Sequences may be empty.
         num_tokens: The tokens in all. Those after the last sequence are padding, at position 0.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import packed_positions
+        >>> packed_positions(paddle.to_tensor([0, 3, 3, 5]), 6).tolist()
+        [0, 1, 2, 0, 1, 0]
     """
     if paddle.in_dynamic_mode() or not is_tensor(num_tokens):  # A program may leave it open.
         num_tokens = require_integer("num_tokens", num_tokens, 0)
@@ -39,9 +45,16 @@ def packed_positions(cu_seqlens: Tensor, num_tokens: int) -> Tensor:
 
 @untranslated
 def grid_positions(*extents: int) -> Tensor:
-    """The position on each axis of each token of a grid, as int64 [axes, 1, tokens].
+    """The position of each token of an image or a video on each axis, as int64 `[axes, 1, tokens]`.
 
-    The last axis changes fastest, as when an image's patches are flattened.
+    Args:
+        extents: The length of each axis. The last changes fastest, as when an image's patches are
+            flattened.
+
+    Examples:
+        >>> from fused_rope_paddle import grid_positions
+        >>> grid_positions(2, 3).tolist()
+        [[[0, 0, 0, 1, 1, 1]], [[0, 1, 2, 0, 1, 2]]]
     """
     if not extents:
         raise ValueError("extents must give the length of at least one axis, got none")
@@ -65,23 +78,29 @@ def zigzag_positions(
     *,
     cu_seqlens: Tensor | Sequence[int] | NDArray[Any] | None = None,
 ) -> Tensor:
-    """The positions of one rank's tokens, as int64 [seq_len / world_size].
+    """The positions of one rank's tokens in ring attention, as int64 `[seq_len / world_size]`.
 
-    The sequence is cut into 2 * world_size chunks, and the rank has chunks `rank` and
-    2 * world_size - 1 - `rank`, which evens out the work of causal attention.
+    The sequence is cut into `2 * world_size` chunks. The rank has the chunks `rank` and `2 *
+    world_size - 1 - rank`, which evens out the work of causal attention.
 
-    With plain tensors and dynamic NTK or LongRoPE, also pass the layer `seq_len`. Else each rank
-    chooses its frequencies by its own highest position.
+    With dynamic NTK or LongRoPE, also give the layer the whole sequence's `seq_len`. Otherwise each
+    rank would choose its frequencies by its own highest position.
 
     Args:
-        seq_len: Of the whole sequence.
+        seq_len: The length of the whole sequence.
         world_size: How many ranks share it.
-        rank: None gives every rank's positions in turn, as [seq_len]. That is the order of a
-            distributed tensor that dist.PrepareContextParallel has made.
-        cu_seqlens: For packed documents that are each cut on their own: 0, then where each ends in
-            the whole sequence. Positions restart with each, and tokens after the last are padding,
-            at 0. Each length must be a multiple of 2 * world_size. The host does not wait for a
-            tensor on a GPU or in a program, so there a bad length fails in Paddle's gather.
+        rank: None gives every rank's positions in turn, as `[seq_len]`. That is the order of a
+            distributed tensor that `dist.PrepareContextParallel` has made.
+        cu_seqlens: For packed documents that are each cut on their own: 0, and then where each ends
+            in the whole sequence. Positions restart with each, and tokens after the last are
+            padding, at 0. Each length must be a multiple of `2 * world_size`. In a tensor on a GPU
+            or in a program, a bad length fails in Paddle's gather, as the host does not wait to
+            check it.
+
+    Examples:
+        >>> from fused_rope_paddle import zigzag_positions
+        >>> zigzag_positions(8, 2, 0).tolist(), zigzag_positions(8, 2, 1).tolist()
+        ([0, 1, 6, 7], [2, 3, 4, 5])
     """
     chunks = 2 * require_integer("world_size", world_size, 1)
     if rank is not None and require_integer("rank", rank, 0) >= world_size:

@@ -20,17 +20,27 @@ def masked_softmax_dropout(
     causal: bool = False,
     training: bool = True,
 ) -> Tensor:
-    """dropout(softmax(scores * scale + mask)) along the keys. A row with no key left is zeros.
+    """Computes `dropout(softmax(scores * scale + mask))` along the keys, in one pass.
+
+    A row whose keys are all masked gives zeros.
 
     Args:
-        scores: [batch, heads, queries, keys] in float16, bfloat16 or float32.
-        mask: [batch, keys], or four dimensions that broadcast against the scores. Either boolean,
-            where True keeps, or additive, in float32 or the dtype of the scores. An additive mask
-            gets a gradient if it wants one.
-        p: The probability of dropping an element. The others are divided by 1 - p.
+        scores: `[batch, heads, queries, keys]` in float16, bfloat16 or float32. Up to 2^31 - 1 rows
+            of up to 2^30 keys.
+        mask: `[1 or batch, keys]` for padding, or four dimensions that broadcast against the
+            scores. In a boolean mask, True keeps. Any other is added, has float32 or the scores'
+            dtype, and gets a gradient if it wants one.
+        p: The probability of dropping an element. What is kept is divided by `1 - p`.
         scale: Multiplies the scores, and not the mask.
-        causal: Whether each query sees one key less than the next, and the last sees all.
-        training: False turns dropout off.
+        causal: Whether query `i` sees only the keys up to `i + keys - queries`, so that the last
+            query sees all. It combines with `mask`.
+        training: False turns dropout off, as does `paddle.jit.save`.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import masked_softmax_dropout
+        >>> masked_softmax_dropout(paddle.zeros([1, 1, 2, 2]), causal=True)[0, 0].tolist()
+        [[1.0, 0.0], [0.5, 0.5]]
     """
     learned = is_tensor(mask) and not mask.stop_gradient and dtype_name(mask.dtype) != "bool"
     return _op(learned, p, scale, causal, training)(scores, mask)[0]

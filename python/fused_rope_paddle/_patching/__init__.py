@@ -19,7 +19,17 @@ from .report import Counts, Entry
 
 
 class Patch:
-    """What `patch` returns. Leaving it as a context manager undoes it, and printing it reports."""
+    """What `patch` returns. Printing it gives a report, and leaving it in a `with` undoes it.
+
+    Args:
+        target: As for `patch`.
+
+    Examples:
+        >>> import fused_rope_paddle
+        >>> with fused_rope_paddle.patch() as built_ins:
+        ...     built_ins.replaced[0]
+        'paddle.incubate.nn.functional.fused_rotary_position_embedding'
+    """
 
     def __init__(self, target: nn.Layer | ModuleType | None = None) -> None:
         if target is not None and not isinstance(target, (nn.Layer, ModuleType)):
@@ -57,7 +67,16 @@ class Patch:
         return [x for x in self._entries if x.is_listed or x.fused or (x.reason and not is_fused)]
 
     def undo(self) -> None:
-        """Also restores modules that imported a replaced function in the meantime."""
+        """Puts the originals back, also in modules that imported a replacement meanwhile.
+
+        Examples:
+            >>> import fused_rope_paddle
+            >>> from paddle.incubate.nn import functional
+            >>> original = functional.fused_rotary_position_embedding
+            >>> fused_rope_paddle.patch().undo()
+            >>> functional.fused_rotary_position_embedding is original
+            True
+        """
         self._restore.close()
 
     def __enter__(self) -> Patch:
@@ -79,19 +98,35 @@ class Patch:
 
 
 def patch(target: nn.Layer | ModuleType | None = None) -> Patch:
-    """Replaces rotation functions at once, also in modules that imported them, under any name.
+    """Puts a model's own rotation functions on the fused kernel, without editing the model.
 
-    Every model that calls the same functions is affected. A function that is replaced already is
-    skipped, and undoing the second patch leaves the first in effect.
+    They are replaced at once, also in modules that imported them, so every model that calls them is
+    affected. Each is checked when it is called, and runs as before unless the kernel gives the same
+    result. A function that is replaced already is skipped, and undoing the second patch leaves the
+    first in effect.
 
     Args:
-        target: A model or a module, for the rotation functions and the q/k norms that its own code
-            uses, and Paddle's built-ins if it calls those. Each function is judged when the model
-            calls it, and runs as before unless the fused kernel gives the same.
-            With None, Paddle's `fused_rotary_position_embedding` and `fused_partial_rope`.
+        target: A model or a Python module. Its rotation functions and q/k norms are replaced, and
+            Paddle's built-ins if it calls those. None replaces only the built-ins, which are
+            `fused_rotary_position_embedding` and `fused_partial_rope`.
 
     Raises:
         TypeError: target is none of these.
         ValueError: target has no function that can be replaced. Nothing has changed.
+
+    Examples:
+        >>> import paddle
+        >>> from fused_rope_paddle import patch
+        >>> def apply_rope(x, cos, sin):
+        ...     a, b = x.chunk(2, -1)
+        ...     return x * cos + paddle.concat([-b, a], -1) * sin
+        >>> class Attention(paddle.nn.Layer):
+        ...     def forward(self, q, angles):
+        ...         return apply_rope(q, angles.cos(), angles.sin())
+        >>> model = Attention()
+        >>> with patch(model) as patched:
+        ...     q = model(paddle.randn([2, 8, 16, 64]), paddle.randn([16, 64]))
+        >>> [counts.fused for counts in patched.calls.values()]
+        [1]
     """
     return Patch(target)
