@@ -20,7 +20,7 @@ LIBPYTHON = Path(*map(sysconfig.get_config_var, ("LIBDIR", "LDLIBRARY")))
 
 
 @pytest.mark.slow
-@pytest.mark.unsanitized
+@pytest.mark.unsanitized  # Its program is not built with the sanitizers.
 @needs_paddle_3
 @pytest.mark.skipif(
     LIBPYTHON.suffix != ".so" or not LIBPYTHON.exists(),

@@ -220,6 +220,30 @@ def test_the_default_predictor_loses_and_overwrites_nothing(rng, tmp_path):
         assert_close(out, rotation.forward(x), noise=64)
 
 
+class ReadAgain(AfterProducts):
+    """It returns each input after a call has read it."""
+
+    def forward(self, x, table):
+        x, wide, angles = x * self.one, x.astype("float64"), table.astype("float64")
+        outputs = (
+            self.rope(x, q_weight=self.one.tile([8]))[0],
+            masked_softmax_dropout(x, causal=True),
+            library.apply_rotary_pos_emb(wide, None, angles, angles, 2, inverse=True)[0],
+        )
+        nothing = 0 * sum(out.astype("float32").sum() for out in outputs)
+        return x + nothing, wide.astype("float32") + nothing, angles + nothing.astype("float64")
+
+
+@needs_paddle_3
+def test_nor_an_input(rng, tmp_path):
+    x, table = sample(rng, (4, 4, 3, 8)), sample(rng, (4, 4, 8))
+    inputs = [tensor(x), tensor(table)]
+    with unfused():
+        paddle.jit.save(ReadAgain(), str(tmp_path / "model"), inputs)
+    for out, given in zip(predictor_of(tmp_path / "model")(*inputs), (x, x, table), strict=True):
+        assert_close(out, given)
+
+
 def test_a_row_with_no_key_is_zeros_and_has_no_gradient(rng):
     scores, g = sample(rng, (2, 2, 1, 6, 4))
     mask = np.where([[False] * 4, [True, False, True, True]], 0, -np.inf)

@@ -29,7 +29,7 @@ def in_layout(ids: Tensor, layout: str) -> Tensor:
 
 def radians_at(ids: Tensor, offset: int, frequencies: Tensor) -> Tensor:
     """A column for each pair. The ids are `in_layout`, and the frequencies [axes, pairs]."""
-    positions = ids.astype("float64") + numbers(offset, ids)
+    positions = numbers(offset, ids) + ids.astype("float64")
     return (positions.unsqueeze(-1) * frequencies).sum(-2)
 
 

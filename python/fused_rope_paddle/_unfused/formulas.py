@@ -1,4 +1,8 @@
-"""What each kernel computes. Tensors come and go in float32 or float64."""
+"""What each kernel computes. Tensors come and go in float32 or float64.
+
+An input is never the first operand of an op that oneDNN lacks. The predictor would let that op
+overwrite it, even if something else reads it later.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,7 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, heads_dim: int | None
             is_known = spans_heads is True
             mean_square = of_all if is_known else paddle.where(spans_heads, of_all, mean_square)
             weight = weight.reshape([-1, *[1] * (x.ndim - 2 - heads_dim), extent(x, -1)])
-    x = x / paddle.sqrt(mean_square + eps)
+    x = paddle.rsqrt(mean_square + eps) * x
     return x if weight is None else x * weight
 
 
@@ -73,7 +77,8 @@ def softmax(scores: Tensor, mask: Tensor | None, scale: float, causal: bool) -> 
 
 
 def _kept(keeps: Tensor, logits: Tensor) -> Tensor:
-    return paddle.where(keeps.expand(shape_of(logits)), logits, paddle.full_like(logits, -math.inf))
+    hides = paddle.logical_not(keeps).expand(shape_of(logits))
+    return paddle.where(hides, paddle.full_like(logits, -math.inf), logits)
 
 
 def packed_positions(bounds: Tensor, num_tokens: Extent) -> Tensor:

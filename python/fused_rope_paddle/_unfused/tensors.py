@@ -32,7 +32,7 @@ def numbers(values: ArrayLike, beside: Tensor) -> Tensor:
 
 def times(x: Tensor, factor: float) -> Tensor:
     """Not `x * factor`, which the predictor loses after a float64 product."""
-    return x if factor == 1 else x * numbers(factor, x).astype(x.dtype)
+    return x if factor == 1 else numbers(factor, x).astype(x.dtype) * x
 
 
 def count(n: Extent, beside: Tensor) -> Tensor:
@@ -68,4 +68,4 @@ def nan_unless(condition: bool | Tensor, x: Tensor) -> Tensor:
     if isinstance(condition, bool):  # Then the op has checked it already.
         return x
     one_or_zero = condition.astype(x.dtype)
-    return x * (one_or_zero / one_or_zero)  # A saved program that holds a NaN does not load.
+    return one_or_zero / one_or_zero * x  # A saved program that holds a NaN does not load.
