@@ -53,6 +53,8 @@ lint: $(VENV)/ready
 	$(IN_VENV) ruff format --check
 	$(IN_VENV) mypy
 	@$(IN_VENV) clang-format --dry-run --Werror $(SOURCES)
+	@$(IN_VENV) if command -v actionlint > /dev/null; then actionlint .github/workflows/*.yml; \
+		else echo "The workflow was not checked: actionlint is not installed."; fi
 
 format: $(VENV)/ready
 	$(IN_VENV) ruff check --fix-only --quiet
