@@ -37,8 +37,8 @@ def table(name: str) -> str:
     for names, text in described(public(name)):
         bare = (parameters[x].replace(annotation=inspect.Parameter.empty) for x in names)
         heading = ", ".join(f"`{x}`".replace("'", '"') for x in bare)
-        note = " From here on, pass arguments by keyword." if names[0] in keywords[:1] else ""
-        lines.append(f"| {heading} | {text}{note} |")
+        note = " (keyword only)" if names[0] in keywords else ""
+        lines.append(f"| {heading}{note} | {text} |")
     return "".join(f"{line}\n" for line in lines)
 
 

@@ -42,7 +42,8 @@ def fused_rotary_position_embedding(
         position_ids: int32 or int64, `[seq]` or `[1 or batch, seq]`. By default 0 to `seq - 1`.
         use_neox_rotary_style: True pairs adjacent elements, as in Paddle. False pairs the two
             halves of what rotates, as Llama does.
-        time_major: Whether q, k and v are `[seq, batch, ...]`. Tables and ids keep their order.
+        time_major: Whether q, k and v are `[seq, batch, ...]`. This does not change the shapes of
+            the tables or the ids.
         rotary_emb_base: Without tables, pair i turns by `position * base ** (-2 * i / head_dim)`.
 
     Returns:
@@ -111,14 +112,15 @@ def apply_rotary_pos_emb(
     rotate are called the window, and the others are copied.
 
     Args:
-        q, k: Three or four dimensions with the head last, such as `[b, h, s, d]`, `[b, s, h, d]` or
-            `[tokens, h, d]`. k is None, or differs from q in one dimension at most.
-        cos, sin: In q's dtype or, for 16-bit q, float32. Their last dimension is the window's
-            width. The others broadcast to q and k, so tables may differ by batch or by head. They
-            get a gradient if they want one.
-        unsqueeze_dim: The tables broadcast as `cos.unsqueeze(unsqueeze_dim)` would, or with None as
-            they are. For tables `[b, s, d]`, pass 1 with q `[b, h, s, d]`, and 2 with q `[b, s, h,
-            d]`.
+        q, k: Tensors of three or four dimensions with head_dim last, such as `[b, h, s, d]`, `[b,
+            s, h, d]` or `[tokens, h, d]`. k may be None. Otherwise it differs from q in one
+            dimension at most.
+        cos, sin: The tables, in q's dtype or, for 16-bit q, float32. Their last dimension is the
+            window's width. Their other dimensions broadcast to q and k, so tables may differ by
+            batch or by head. They get a gradient if they want one.
+        unsqueeze_dim: The tables broadcast as `cos.unsqueeze(unsqueeze_dim)` would. With None they
+            broadcast as they are. For tables `[b, s, d]`, pass 1 with q `[b, h, s, d]`, and 2 with
+            q `[b, s, h, d]`.
         pairing: `"half"` pairs the window's two halves, and `"adjacent"` its neighbouring elements.
             DeepSeek's `"adjacent_to_half"` reads neighbours and writes halves, with tables as for
             `"half"`.
@@ -127,8 +129,8 @@ def apply_rotary_pos_emb(
             `rotary_start` on could mean either, so for those None is a `ValueError`.
         rotary_start: Where in the head the window starts.
         inverse: Rotate by the negative angle.
-        q_weight, k_weight, eps, weight_offset: An RMSNorm before the rotation, as for
-            `RotaryEmbedding.forward`.
+        q_weight, k_weight, eps, weight_offset: These apply an RMSNorm before the rotation, as they
+            do in `RotaryEmbedding.forward`.
 
     Returns:
         The rotated q and k. In eager mode, each keeps its input's order in memory.

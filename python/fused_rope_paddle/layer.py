@@ -52,7 +52,7 @@ class RotaryEmbedding(paddle.nn.Layer):
             reaches the end of the head.
         scaling: A dict like `rope_scaling` in config.json, with transformers' keys. Its `rope_type`
             is default, linear, dynamic, yarn, longrope, llama3 or proportional.
-        axes: For positions with several axes, such as time, height and width: a list of the axis
+        axes: For positions with several axes, such as time, height and width, this lists the axis
             that each pair follows.
         layout: The order of batch, sequence, heads and head_dim: `"bshd"`, `"sbhd"` or `"bhsd"`.
             `"thd"` is `[tokens, heads, head_dim]`, for packed sequences.
@@ -190,25 +190,27 @@ class RotaryEmbedding(paddle.nn.Layer):
         """Returns the rotated q and k, contiguous. In eager mode, inputs may be views.
 
         Args:
-            q, k: In the layer's layout, each with its own number of heads. If `rotary_start` is
-                above 0 they may also be the window alone, as DeepSeek's k is.
-            positions: None counts from 0, and is refused under context parallelism where that could
+            q, k: Tensors in the layer's layout, each with its own number of heads. If
+                `rotary_start` is above 0 they may also hold only the elements that rotate, as
+                DeepSeek's k does.
+            positions: None counts from 0. Under context parallelism, None is refused where it could
                 be wrong. An int is the first token's position. So is a 0-D tensor, which may change
                 between replays of a CUDA graph. Ids are `[seq]` or `[1 or batch, seq]`, in int32,
                 int64, float32 or float64. A layer with `axes` also takes ids for each axis: `[axes,
                 1 or batch, seq]`, or `[axes, tokens]` in the layout `"thd"`.
-            seq_len: An int or a tensor of one element: the length by which dynamic NTK and LongRoPE
-                choose their frequencies. By default one more than the call's highest position. Pass
-                it wherever a call sees only part of the sequence. Under fleet's context parallelism
-                it is required.
-            inverse: Rotate by the negative angle. The layer's `amplitude` still multiplies, so this
-                undoes a rotation only where that is 1.
-            q_weight, k_weight: With a weight, RMSNorm is first applied to q or to k. `[head_dim]`
-                normalises each head, as in Qwen3 and GLM-4.5. `[heads * head_dim]` normalises a
-                token's heads together, as in OLMo 2, MiniMax and Wan. It has the data's dtype or
-                float32.
-            eps: Is added to the norm's mean square, and may be 0.
-            weight_offset: Is added to each weight in float32. It is 1 for Gemma 3 and Qwen3-Next.
+            seq_len: The length by which dynamic NTK and LongRoPE choose their frequencies, as an
+                int or a tensor of one element. By default it is one more than the call's highest
+                position. Pass it wherever a call sees only part of the sequence. Under fleet's
+                context parallelism it is required.
+            inverse: Rotate by the negative angle. The result is still multiplied by the layer's
+                `amplitude`, so this undoes a rotation only where that is 1.
+            q_weight, k_weight: With a weight, RMSNorm is first applied to q or to k. A weight of
+                the shape `[head_dim]` normalises each head, as in Qwen3 and GLM-4.5. One of `[heads
+                * head_dim]` normalises a token's heads together, as in OLMo 2, MiniMax and Wan. A
+                weight has the data's dtype or float32.
+            eps: A number that is added to the norm's mean square. It may be 0.
+            weight_offset: A number that is added to each weight, in float32. It is 1 for Gemma 3
+                and Qwen3-Next.
 
         Examples:
             >>> import paddle
@@ -277,13 +279,14 @@ class RotaryEmbedding(paddle.nn.Layer):
             k_cache, v_cache: `[blocks, page, heads, head_dim]` with any strides, in q's dtype or
                 float8_e4m3fn. They must not overlap any input, and have at most 2^31 - 1 slots.
                 Only the tokens' slots change.
-            slots: int32 or int64, `[batch, seq]` or `[batch * seq]`: each token's slot. A negative
-                one marks padding, which is not stored. The CPU refuses a slot that repeats or is
-                past the end. A GPU cannot check without waiting, and stores nothing past the end.
+            slots: Each token's slot, as int32 or int64 of the shape `[batch, seq]` or `[batch *
+                seq]`. A negative slot marks padding, which is not stored. The CPU refuses a slot
+                that repeats or is past the end. A GPU does not check, since the host would have to
+                wait, but it stores nothing past the end.
             positions: Ids, or the first new token's position, as for `RotaryEmbedding.forward`.
                 They do not follow from the slots, so they are required: pass 0 for a prompt.
-            seq_len: Required with dynamic NTK and LongRoPE, so that one long request does not
-                change the angles of the others in its batch.
+            seq_len: As for `RotaryEmbedding.forward`. It is required with dynamic NTK and LongRoPE,
+                so that one long request does not change the angles of the others in its batch.
             q_weight, k_weight, eps, weight_offset: As for `RotaryEmbedding.forward`.
             k_scale, v_scale: Each cache stores the value times its scale. float8 saturates at 448.
 
@@ -336,14 +339,14 @@ class RotaryEmbedding(paddle.nn.Layer):
         Args:
             qkv: `[batch, seq, (num_heads + 2 * num_kv_heads) * head_dim]`. In the layout `"sbhd"`
                 it is `[seq, batch, ...]`, and in `"thd"` `[tokens, ...]`.
-            num_heads, num_kv_heads: The heads of q, and of k or v, in the tensor that you pass.
-                Those are all ranks' for a distributed tensor, and this rank's for a plain one under
-                fleet.
+            num_heads, num_kv_heads: How many heads q has, and how many k and v each have, in the
+                tensor that you pass. Count all ranks' heads for a distributed tensor, and only this
+                rank's for a plain tensor under fleet.
             positions: As for `RotaryEmbedding.forward`.
-            seq_len, q_weight, k_weight, eps, weight_offset: Likewise.
+            seq_len, q_weight, k_weight, eps, weight_offset: As for `RotaryEmbedding.forward`.
             packing: The order along the last dimension. `"concat"` has all of q, then k, then v.
-                `"grouped"` goes by kv head, as Megatron does: its q heads, its k, its v. Only that
-                one may stay sharded along the last dimension.
+                `"grouped"` goes by kv head, as Megatron does: its q heads, its k, its v. Only a
+                grouped qkv may stay sharded along the last dimension.
             out_dtype, scale: As for `rms_norm_rope`. They apply to q, k and v alike.
 
         Returns:

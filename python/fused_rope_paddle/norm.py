@@ -31,13 +31,13 @@ def rms_norm_rope(
     Args:
         x: float16, bfloat16 or float32, with up to 5 dimensions. The last is its width, which is
             even and at most 32,768.
-        cos, sin: Of one shape, which has x's width and broadcasts against x. So give `[seq, 1,
-            width]` for x `[batch, seq, heads, width]`, and `[1, 1, seq, width]` for x `[batch,
-            heads, seq, width]`. Beside an x of four or more dimensions, `[rows, width]` with
-            several rows is a `ValueError`, since the rows could meet the heads. They have x's dtype
-            or float32, and get no gradient.
+        cos, sin: Tables of the same shape, which have x's width and broadcast against x. So give
+            `[seq, 1, width]` for x `[batch, seq, heads, width]`, and `[1, 1, seq, width]` for x
+            `[batch, heads, seq, width]`. If x has four or more dimensions, tables `[rows, width]`
+            with several rows are a `ValueError`, because the rows could line up with the heads by
+            mistake. The tables have x's dtype or float32, and get no gradient.
         weight: `[width]`, in x's dtype or float32.
-        eps: Is added to the mean square, and may be 0.
+        eps: A number that is added to the mean square. It may be 0.
         pairing: `"adjacent"` pairs neighbouring elements. `"half"` pairs the two halves, and is the
             default of `RotaryEmbedding` and `apply_rotary_pos_emb`.
         out_dtype: By default x's dtype. For inference it may be `"float8_e4m3fn"`, which saturates

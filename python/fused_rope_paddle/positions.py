@@ -91,11 +91,11 @@ def zigzag_positions(
         world_size: How many ranks share it.
         rank: None gives every rank's positions in turn, as `[seq_len]`. That is the order of a
             distributed tensor that `dist.PrepareContextParallel` has made.
-        cu_seqlens: For packed documents that are each cut on their own: 0, and then where each ends
-            in the whole sequence. Positions restart with each, and tokens after the last are
-            padding, at 0. Each length must be a multiple of `2 * world_size`. In a tensor on a GPU
-            or in a program, a bad length fails in Paddle's gather, as the host does not wait to
-            check it.
+        cu_seqlens: Pass this if the sequence holds packed documents that are each cut into chunks
+            on their own. It holds 0, and then the end of each document. Positions restart in each
+            document, and any later tokens are padding, at position 0. Each length must be a
+            multiple of `2 * world_size`. On a GPU or in a program the lengths are not checked, and
+            a bad one fails as an index out of range in Paddle's gather.
 
     Examples:
         >>> from fused_rope_paddle import zigzag_positions

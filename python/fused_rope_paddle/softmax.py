@@ -25,11 +25,12 @@ def masked_softmax_dropout(
     A row whose keys are all masked gives zeros.
 
     Args:
-        scores: `[batch, heads, queries, keys]` in float16, bfloat16 or float32. Up to 2^31 - 1 rows
-            of up to 2^30 keys.
-        mask: `[1 or batch, keys]` for padding, or four dimensions that broadcast against the
-            scores. In a boolean mask, True keeps. Any other is added, has float32 or the scores'
-            dtype, and gets a gradient if it wants one.
+        scores: `[batch, heads, queries, keys]` in float16, bfloat16 or float32. There may be up to
+            2^31 - 1 rows of up to 2^30 keys.
+        mask: A padding mask `[1 or batch, keys]`, or a mask of four dimensions that broadcasts
+            against the scores. A boolean mask keeps the scores where it is True. Any other mask is
+            added to the scores, has float32 or the scores' dtype, and gets a gradient if it wants
+            one.
         p: The probability of dropping an element. What is kept is divided by `1 - p`.
         scale: Multiplies the scores, and not the mask.
         causal: Whether query `i` sees only the keys up to `i + keys - queries`, so that the last
