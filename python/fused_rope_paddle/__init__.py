@@ -23,7 +23,7 @@ if not _self_check_is_starting():
 
     _static_gradients.install()
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 __all__ = [
     "Patch",
     "RotaryEmbedding",
