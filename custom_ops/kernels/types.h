@@ -81,9 +81,18 @@ struct Strides {
   int64_t seq;
   int64_t head;
   int64_t element;
+  int64_t group = 0;  // Between groups of heads, where a part has several.
 
+  FUSED_ROPE_INLINE int64_t OfToken(Token token) const {
+    return token.batch * batch + token.seq * seq;
+  }
+  // Of a head in the first group.
   FUSED_ROPE_INLINE int64_t Offset(Token token, uint32_t head_index) const {
-    return token.batch * batch + token.seq * seq + head_index * head;
+    return OfToken(token) + head_index * head;
+  }
+  FUSED_ROPE_INLINE int64_t OfHead(uint32_t index, uint32_t heads_per_group) const {
+    if (index < heads_per_group) return index * head;
+    return index / heads_per_group * group + index % heads_per_group * head;
   }
 };
 
