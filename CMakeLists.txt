@@ -54,15 +54,9 @@ target_compile_options(kernels PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off;-fno-math-errno;-fno-trapping-math>")
 
 # The ops and their rules need no Python, so that C++ inference can use them too.
-file(GLOB op_sources CONFIGURE_DEPENDS custom_ops/ops/*.cc custom_ops/compat/*.cc)
-add_library(fused_rope SHARED
-  ${op_sources}
-  custom_ops/device.cc
-  custom_ops/named_op.cc
-  custom_ops/op.cc
-  custom_ops/overlap.cc
-  custom_ops/run.cc
-  custom_ops/tensors.cc)
+file(GLOB op_sources CONFIGURE_DEPENDS
+  custom_ops/compat/*.cc custom_ops/core/*.cc custom_ops/ops/*.cc)
+add_library(fused_rope SHARED ${op_sources} custom_ops/named_op.cc)
 target_link_libraries(fused_rope PRIVATE kernels PUBLIC Paddle::Paddle)
 
 if(PADDLE_HAS_SPMD)
@@ -83,7 +77,8 @@ if(CMAKE_CUDA_COMPILER_LOADED)
     custom_ops/kernels/cuda/sum_heads.cu
     custom_ops/kernels/cuda/table_gradients.cu)
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
-  set_source_files_properties(custom_ops/device.cc PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)
+  set_source_files_properties(custom_ops/core/device.cc
+    PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)
   target_include_directories(fused_rope SYSTEM PRIVATE ${FUSED_ROPE_CUDA_INCLUDES})
 endif()
 

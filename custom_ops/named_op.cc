@@ -5,7 +5,8 @@
 
 #include "custom_ops/compat/mixed_precision.h"
 #include "custom_ops/compat/paddle_errors.h"
-#include "custom_ops/run.h"
+#include "custom_ops/core/run.h"
+#include "custom_ops/core/stored_op.h"
 
 #ifdef FUSED_ROPE_WITH_SPMD
 #include "custom_ops/compat/rules_by_name.h"
@@ -174,16 +175,6 @@ void RegisterNoSecondDerivative() {
 }
 
 }  // namespace
-
-std::unique_ptr<Op> ParseOp(const Schema& schema, const StoredAttributes& stored) {
-  return Op::Make(schema, [&](const Attributes& attributes) {
-    for (size_t i = 0; i < attributes.size(); ++i) {
-      attributes[i].Visit([&](auto& member, auto as) {
-        member = as.Value(paddle::any_cast<const typename decltype(as)::Type&>(stored.at(i)));
-      });
-    }
-  });
-}
 
 void RegisterNamedOp(const Schema& schema, const std::string& name, const Names& more_attributes) {
   const auto functions = FunctionsOf(schema, std::make_index_sequence<kMaxSchemas>());

@@ -3,11 +3,9 @@
 #pragma once
 
 #include "custom_ops/compat/kernel_context.h"
-#include "custom_ops/op.h"
+#include "custom_ops/core/op.h"
 
 namespace fused_rope {
-
-std::unique_ptr<Op> ParseOp(const Schema& schema, const StoredAttributes& stored);
 
 // Adds the op to Paddle's table of custom ops, from which its loader takes them.
 void RegisterNamedOp(const Schema& schema, const std::string& name,

@@ -106,7 +106,7 @@ def main() -> int:
         python = os.path.abspath(arguments.python)
         commands = glue_commands(arguments.source.resolve(), Path(scratch, "build"), python)
         # Only some targets have the toolkit's headers.
-        with_cuda = " ".join(commands["custom_ops/device.cc"])
+        with_cuda = " ".join(commands["custom_ops/core/device.cc"])
         toolkit = [f"-isystem{x}" for x in re.findall(r"-isystem (\S+)", with_cuda)]
         found = [*pool.map(lambda x: differences([*x, *toolkit], stand_ins), commands.values())]
     for file, names in zip(commands, found, strict=True):

@@ -5,7 +5,7 @@
 // axes that shard the first input and not that variable.
 #pragma once
 
-#include "custom_ops/named_op.h"
+#include "custom_ops/core/stored_op.h"
 #include "paddle/phi/api/ext/spmd_infer.h"
 #include "spmd_rules/mapping.h"
 

@@ -1,7 +1,7 @@
 // What PD_KERNEL does with a kernel's context, for ops whose number of inputs is not a constant.
 #pragma once
 
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/tensors.h"
 #include "paddle/phi/api/ext/op_meta_info.h"
 
 namespace fused_rope {

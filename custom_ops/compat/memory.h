@@ -1,7 +1,7 @@
 // Makes tensors without Paddle's public functions.
 #pragma once
 
-#include "custom_ops/shape.h"
+#include "custom_ops/core/shape.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace fused_rope {

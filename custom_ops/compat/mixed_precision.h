@@ -4,7 +4,7 @@
 #pragma once
 
 #include "custom_ops/compat/kernel_context.h"
-#include "custom_ops/op.h"
+#include "custom_ops/core/op.h"
 
 namespace fused_rope {
 

@@ -1,7 +1,7 @@
 // In a static program, any exception but Paddle's own aborts the process.
 #pragma once
 
-#include "custom_ops/errors.h"
+#include "custom_ops/core/errors.h"
 #include "paddle/phi/core/enforce.h"
 
 namespace fused_rope {

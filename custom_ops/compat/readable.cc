@@ -2,7 +2,7 @@
 
 #include "custom_ops/compat/dense.h"
 #include "custom_ops/compat/views.h"
-#include "custom_ops/errors.h"
+#include "custom_ops/core/errors.h"
 #include "paddle/phi/api/include/context_pool.h"
 #include "paddle/phi/core/kernel_factory.h"
 

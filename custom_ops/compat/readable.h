@@ -1,8 +1,8 @@
 // What Paddle does to the inputs of its own ops, and not to those of custom ones.
 #pragma once
 
-#include "custom_ops/device.h"
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/device.h"
+#include "custom_ops/core/tensors.h"
 
 namespace fused_rope {
 

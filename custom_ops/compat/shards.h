@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/tensors.h"
 
 namespace fused_rope {
 

@@ -2,7 +2,7 @@
 
 #include "custom_ops/compat/dense.h"
 #include "custom_ops/compat/undeclared.h"
-#include "custom_ops/errors.h"
+#include "custom_ops/core/errors.h"
 
 namespace fused_rope {
 namespace {

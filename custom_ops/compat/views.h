@@ -2,8 +2,8 @@
 // travels as its span: the contiguous stretch of memory from its first byte to its last.
 #pragma once
 
-#include "custom_ops/device.h"
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/device.h"
+#include "custom_ops/core/tensors.h"
 
 namespace fused_rope {
 

@@ -4,8 +4,8 @@
 #include <cmath>
 #include <vector>
 
+#include "custom_ops/core/overlap.h"
 #include "custom_ops/ops/parts.h"
-#include "custom_ops/overlap.h"
 
 namespace fused_rope {
 namespace {

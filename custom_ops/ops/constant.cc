@@ -6,7 +6,7 @@
 #include <mutex>
 #include <tuple>
 
-#include "custom_ops/op.h"
+#include "custom_ops/core/op.h"
 
 namespace fused_rope {
 namespace {

@@ -1,6 +1,6 @@
 // Each packed token's position. The input `tokens` is empty, with the number of tokens as its first
 // extent, which lets a static program leave that number open.
-#include "custom_ops/op.h"
+#include "custom_ops/core/op.h"
 
 namespace fused_rope {
 namespace {

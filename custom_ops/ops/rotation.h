@@ -1,7 +1,7 @@
 // What the ops that rotate by position have in common: their attributes, and their angle inputs.
 #pragma once
 
-#include "custom_ops/op.h"
+#include "custom_ops/core/op.h"
 
 namespace fused_rope {
 

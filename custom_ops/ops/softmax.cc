@@ -1,7 +1,7 @@
 // masked_softmax_dropout. Its two ops differ only in that the second gives its mask a gradient.
 #include <cmath>
 
-#include "custom_ops/op.h"
+#include "custom_ops/core/op.h"
 
 namespace fused_rope {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/tensors.h"
 
 namespace fused_rope {
 

@@ -10,7 +10,7 @@ CONSTANT_WANTS_GRADIENT: int
 NOT_PLAIN: int
 
 class Schema:
-    """See custom_ops/op.h. Names are as programs store them."""
+    """See custom_ops/core/op.h. Names are as programs store them."""
 
     name: str
     variables: list[str]

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "custom_ops/compat/dense.h"
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/tensors.h"
 
 namespace fused_rope {
 

@@ -4,8 +4,8 @@
 #include "pybind11/pybind11.h"
 
 #include "custom_ops/compat/undeclared.h"
-#include "custom_ops/errors.h"
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/errors.h"
+#include "custom_ops/core/tensors.h"
 
 namespace fused_rope {
 

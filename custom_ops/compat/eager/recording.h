@@ -7,7 +7,7 @@
 #pragma once
 
 #include "custom_ops/compat/eager/objects.h"
-#include "custom_ops/run.h"
+#include "custom_ops/core/run.h"
 
 namespace fused_rope {
 

@@ -1,4 +1,4 @@
-#include "custom_ops/op.h"
+#include "custom_ops/core/op.h"
 
 #include <algorithm>
 

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "custom_ops/compat/memory.h"
+#include "custom_ops/core/shape.h"
 #include "custom_ops/kernels/types.h"
-#include "custom_ops/shape.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace fused_rope {

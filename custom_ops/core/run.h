@@ -1,7 +1,7 @@
 // The one way to a kernel: make the inputs readable, check them, allocate, and launch.
 #pragma once
 
-#include "custom_ops/op.h"
+#include "custom_ops/core/op.h"
 
 namespace fused_rope {
 

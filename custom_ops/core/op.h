@@ -8,10 +8,10 @@
 #include <string>
 #include <vector>
 
-#include "custom_ops/attribute.h"
-#include "custom_ops/device.h"
-#include "custom_ops/errors.h"
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/attribute.h"
+#include "custom_ops/core/device.h"
+#include "custom_ops/core/errors.h"
+#include "custom_ops/core/tensors.h"
 
 namespace fused_rope {
 

@@ -1,9 +1,9 @@
-#include "custom_ops/device.h"
+#include "custom_ops/core/device.h"
 
 #include <cstring>
 
 #include "custom_ops/compat/generator.h"
-#include "custom_ops/errors.h"
+#include "custom_ops/core/errors.h"
 
 #ifdef PADDLE_WITH_CUDA
 #include "custom_ops/kernels/cuda/check.h"

@@ -1,10 +1,10 @@
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/tensors.h"
 
 #include <algorithm>
 #include <numeric>
 
-#include "custom_ops/device.h"
-#include "custom_ops/errors.h"
+#include "custom_ops/core/device.h"
+#include "custom_ops/core/errors.h"
 
 namespace fused_rope {
 namespace {

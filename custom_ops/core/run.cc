@@ -1,8 +1,8 @@
-#include "custom_ops/run.h"
+#include "custom_ops/core/run.h"
 
 #include "custom_ops/compat/readable.h"
 #include "custom_ops/compat/shards.h"
-#include "custom_ops/overlap.h"
+#include "custom_ops/core/overlap.h"
 
 namespace fused_rope {
 namespace {

@@ -1,7 +1,7 @@
 // Whether views may be overwritten in place.
 #pragma once
 
-#include "custom_ops/tensors.h"
+#include "custom_ops/core/tensors.h"
 
 namespace fused_rope {
 

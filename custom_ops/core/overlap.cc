@@ -1,4 +1,4 @@
-#include "custom_ops/overlap.h"
+#include "custom_ops/core/overlap.h"
 
 #include <algorithm>
 #include <vector>
