@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "custom_ops/compat/paddle_errors.h"
+#include "custom_ops/compat/rules_by_name.h"
 
 namespace fused_rope::spmd {
 namespace {
@@ -138,10 +139,12 @@ Metas MetasOf(const InferSpmdContext& context, size_t count) {
   return tensors;
 }
 
-// Python cannot pass a rule 64-bit numbers. They come last, and never bear on sharding.
+// The attributes after those that the caller passed keep their defaults.
 std::unique_ptr<Op> OpOf(const Schema& schema, const InferSpmdContext& context) {
-  const size_t count = schema.make()->AttributesForRule();
   return Op::Make(schema, [&](const Attributes& attributes) {
+    const size_t count = AttributeCount(context);
+    Require(count <= attributes.size(), schema.name, " has ", attributes.size(),
+            " attributes, got ", count);
     for (size_t i = 0; i < count; ++i) {
       attributes[i].Visit([&](auto& member, auto) {
         member = paddle::get<std::decay_t<decltype(member)>>(context.AttrAt(i));

@@ -20,7 +20,8 @@ SpmdInfo Rule(const Schema& schema, int order,
               const StoredAttributes& attributes);
 
 // Those that get_phi_spmd_rule gives. They take the op's inputs, then for the reverse its outputs,
-// then as many of its attributes as Op::AttributesForRule says. Unlike Rule, they raise.
+// then any number of its leading attributes. Python cannot pass 64-bit numbers, so ops declare
+// those after all that bear on sharding. Unlike Rule, these raise.
 SpmdInfo RuleByName(const Schema& schema, int order, const InferSpmdContext& context);
 SpmdInfo ReverseRuleByName(const Schema& schema, const InferSpmdContext& context);
 

@@ -142,9 +142,6 @@ class Op {
   virtual void LaunchBackward(const Tensors& saved, const Tensors& gradients, Tensors& results,
                               const Device& device) const;
 
-  // How many leading attributes get_phi_spmd_rule takes for this op.
-  virtual size_t AttributesForRule() const { return 0; }
-
  protected:
   // Checks the attributes, and derives from them what the methods above need.
   virtual void Parse() {}

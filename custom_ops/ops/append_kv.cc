@@ -25,7 +25,6 @@ class AppendKv : public Op {
                                         {"v_scale", &v_scale_},
                                         {"float8", &float8_name_}});
   }
-  size_t AttributesForRule() const override { return 1; }
 
   Access AccessTo(size_t i) const override {
     if (i == kKCache || i == kVCache) return Access::kOverwrite;

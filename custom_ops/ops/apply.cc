@@ -21,7 +21,6 @@ class Apply : public Op {
             {"rotary_start", &start_},    {"inverse", &inverse_},
             {"transposed", &transposed_}};
   }
-  size_t AttributesForRule() const override { return 5; }
 
   void CheckShapes(const Inputs& inputs) const override {
     const Input &q = inputs[0], &k = inputs[Operands() - 1], &cos = inputs[Operands()];

@@ -20,7 +20,6 @@ class Normalised : public Rotating {
   Attributes DeclareAttributes() override {
     return Joined(norm_.Declare(), Rotating::DeclareAttributes());
   }
-  size_t AttributesForRule() const override { return 3 + Rotating::AttributesForRule(); }
 
   void CheckShapes(const Inputs& inputs) const override {
     const Inputs rest = WithoutWeights(inputs);

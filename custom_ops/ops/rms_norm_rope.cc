@@ -38,7 +38,6 @@ class RmsNormRope : public NormOp {
   Attributes DeclareAttributes() override {
     return Joined(NormOp::DeclareAttributes(), {{"pairing", &pairing_name_}});
   }
-  size_t AttributesForRule() const override { return 4; }
 
   void CheckShapes(const Inputs& inputs) const override {
     const Shape &x = inputs[0].shape, &cos = inputs.end()[-2].shape;

@@ -21,7 +21,6 @@ class Rotate : public Op {
   Attributes DeclareAttributes() override {
     return Joined(rotation_.Declare(), {{"transposed", &transposed_}, {"heads", &unread_}});
   }
-  size_t AttributesForRule() const override { return 1; }
 
   void CheckShapes(const Inputs& inputs) const override {
     const Input& q = inputs[0];

@@ -31,7 +31,6 @@ class SplitMlaKv : public Op {
   Attributes DeclareAttributes() override {
     return {{"nope_dim", &nope_}, {"pairing", &pairing_name_}, {"transposed", &transposed_}};
   }
-  size_t AttributesForRule() const override { return 3; }
 
   void CheckShapes(const Inputs& inputs) const override {
     const Input &kv = inputs[0], &second = inputs[1];

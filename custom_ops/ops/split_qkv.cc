@@ -16,7 +16,6 @@ class SplitQkv : public NormOp {
                             {"head_dim", &head_dim_}};
     return Joined(Joined(NormOp::DeclareAttributes(), own), rotation_.Declare());
   }
-  size_t AttributesForRule() const override { return 12; }
 
   void CheckShapes(const Inputs& inputs) const override {
     const Shape& qkv = inputs[0].shape;

@@ -115,3 +115,14 @@ def test_backward_slices_a_replicated_gradient_and_leaves_saved_shards_alone(sou
 def test_bad_shapes_raise():
     with pytest.raises(ValueError, match="position_ids must have shape"):
         ask("forward", "bshd", ["s-"], {"position_ids": "r"})
+
+
+def test_a_rule_reads_as_many_attributes_as_it_is_given():
+    rule = paddle.base.core.get_phi_spmd_rule("fused_rope_q")
+    inputs = [spec("bshd", "h-"), *[spec(ABSENT)] * len(ANGLE_INPUTS)]
+    for attributes in [(), ("bshd", "adjacent", 0, 8)]:
+        assert placement_of(rule.infer_forward(*inputs, *attributes)[1][0], "bshd") == "h-"
+    with pytest.raises(ValueError, match="rotary_dim must have an even width, got 7"):
+        rule.infer_forward(*inputs, "bshd", "adjacent", 0, 7)
+    with pytest.raises(ValueError, match="fused_rope_q has 9 attributes, got 10"):
+        rule.infer_forward(*inputs, *["bshd"] * 10)
