@@ -60,7 +60,7 @@ def measure_rms_norm_rope(
 ) -> Row:
     tokens, heads, width = shape
     # A Paddle without the dtype runs the same kernel, and calls its output uint8.
-    norm_ops.float8_attribute = norm_ops.float8_attribute or "float8_bits"
+    norm_ops.HAS_FLOAT8 = True
     shapes = [[tokens, heads, width], [width], [tokens, 1, width], [tokens, 1, width]]
     elements, tables = tokens * heads * width, 2 * tokens * width * 2
     traffic = elements * (2 + gpu.item_bytes(out_dtype)) + tables

@@ -42,6 +42,5 @@ def rng(request):
 @pytest.fixture
 def float8_values(monkeypatch):
     """Reads a float8 output. A Paddle without that dtype is made to give its bits as uint8."""
-    if norm_ops.float8_attribute is None:
-        monkeypatch.setattr(norm_ops, "float8_attribute", "float8_bits")
+    monkeypatch.setattr(norm_ops, "HAS_FLOAT8", True)
     return lambda x: x.numpy().view(ml_dtypes.float8_e4m3fn).astype(np.float64)

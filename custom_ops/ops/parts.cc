@@ -67,11 +67,12 @@ void CheckEps(float eps) {
 
 DataType ParseFloat8(const std::string& name) {
   if (name.empty()) return DataType::UNDEFINED;
+  Require(name == "float8_e4m3fn", "out_dtype must be float8_e4m3fn or empty, got '", name, "'");
 #if FUSED_ROPE_PADDLE_HAS_FLOAT8
-  if (name == "float8_e4m3fn") return DataType::FLOAT8_E4M3FN;
-#endif
-  Require(name == "float8_bits", "out_dtype must be one that this Paddle has, got '", name, "'");
+  return DataType::FLOAT8_E4M3FN;
+#else
   return DataType::UINT8;
+#endif
 }
 
 Attributes Normalisation::Declare() {

@@ -21,8 +21,8 @@ void SetWeight(const Tensor& weight, DataType data, Part& part);
 
 void CheckEps(float eps);
 
-// "float8_e4m3fn", or "" for UNDEFINED. "float8_bits" stores it as uint8, through which a Paddle
-// without that dtype can test the conversion.
+// "float8_e4m3fn", or "" for UNDEFINED. A Paddle without that dtype gets the same bytes as uint8,
+// which Python refuses to ask for.
 DataType ParseFloat8(const std::string& name);
 
 // The attributes of the norm of q and k.

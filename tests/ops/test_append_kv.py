@@ -4,7 +4,6 @@ import paddle
 import pytest
 
 from fused_rope_paddle import RotaryEmbedding
-from fused_rope_paddle._ops import norm as norm_ops
 from tests.support.cache_step import BLOCKS, PAGE, Step
 from tests.support.helpers import (
     PAIRINGS,
@@ -89,7 +88,7 @@ def test_float8_caches(device, rng, float8_values, dim):
     step = Step(rng, dim=dim, dtype="bfloat16")
     bits = rng.integers(0, 127, step.before.shape)
     step.caches = [tensor(x, "uint8") for x in bits]
-    if norm_ops.float8_attribute == "float8_e4m3fn":
+    if hasattr(paddle, "float8_e4m3fn"):
         step.caches = [x.view("float8_e4m3fn") for x in step.caches]
     q = RotaryEmbedding(dim).append_kv(*step.inputs(), k_scale=8.0, v_scale=300.0)
     rotation, (q_in, k, v) = Rotation.by_base(step.ids, dim, "half"), step.split(step.qkv)

@@ -146,7 +146,7 @@ def test_float8_has_no_gradient(float8_values):
 
 
 def test_float8_needs_a_paddle_that_has_it(monkeypatch):
-    monkeypatch.setattr(norm_ops, "float8_attribute", None)
+    monkeypatch.setattr(norm_ops, "HAS_FLOAT8", False)
     with pytest.raises(ValueError, match="which has no float8_e4m3fn"):
         rms_norm_rope(*[tensor(np.ones(8))] * 3, out_dtype="float8_e4m3fn")
 

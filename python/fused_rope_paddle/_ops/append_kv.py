@@ -19,7 +19,7 @@ class AppendKv(Op):
     """Its inputs are q, k, v, both caches, slots, both weights, frequencies and position_ids."""
 
     def __init__(self, input_names: Mapping[str, str], /, **attributes: object) -> None:
-        float8 = norm.float8_attribute or ""
+        float8 = norm.FLOAT8 if norm.HAS_FLOAT8 else ""
         super().__init__("fused_rope_append_kv", input_names, float8=float8, **attributes)
 
     def __call__(self, *inputs: Tensor | None, **changes: object) -> Sequence[Tensor]:

@@ -15,8 +15,7 @@ from .dispatch import Attributes, Inputs, Op
 from .rotation import seq_dim
 
 FLOAT8 = "float8_e4m3fn"
-# What the op calls float8, if this Paddle has it.
-float8_attribute = FLOAT8 if hasattr(paddle, FLOAT8) else None
+HAS_FLOAT8 = hasattr(paddle, FLOAT8)
 
 
 class NormOp(Op):
@@ -96,9 +95,9 @@ def out_dtype_attribute(name: str, x: Tensor, out_dtype: object) -> str:
         return ""
     if given != FLOAT8:
         raise ValueError(f"out_dtype must be None, {own} or {FLOAT8}, got {out_dtype!r}")
-    if float8_attribute is None:
+    if not HAS_FLOAT8:
         raise ValueError(
             f"out_dtype must be None or {own} in Paddle {paddle.version.full_version}, "
             f"which has no {FLOAT8}"
         )
-    return float8_attribute
+    return FLOAT8
