@@ -42,6 +42,7 @@ endif()
 
 # Kernels know nothing of Paddle.
 add_library(kernels STATIC
+  custom_ops/kernels/cpu/coefficients.cc
   custom_ops/kernels/cpu/norm_rotate.cc
   custom_ops/kernels/cpu/rotate.cc
   custom_ops/kernels/cpu/runtime.cc

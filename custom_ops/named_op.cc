@@ -178,7 +178,7 @@ void RegisterNoSecondDerivative() {
 
 void RegisterNamedOp(const Schema& schema, const std::string& name, const Names& more_attributes) {
   const auto functions = FunctionsOf(schema, std::make_index_sequence<kMaxSchemas>());
-  const std::unique_ptr<Op> blank = schema.make();
+  const std::unique_ptr<Op> blank = Op::Blank(schema);
   Names attributes;
   for (const Attribute& x : blank->DeclareAttributes()) attributes.push_back(x.Declaration());
 

@@ -68,19 +68,30 @@ uint64_t Device::DrawSeed() const {
   return SeedOfCall(seed, offset);
 }
 
-void Device::Run(const RotateParams& params) const {
+void Device::Run(const Work& work) const {
+  const bool is_plain = work.IsPlainRotation();
 #ifdef PADDLE_WITH_CUDA
-  if (is_gpu()) return cuda::Rotate(params, stream_);
+  if (is_gpu()) return is_plain ? cuda::Rotate(work, stream_) : cuda::NormRotate(work, stream_);
 #endif
-  cpu::Rotate(params);
+  is_plain ? cpu::Rotate(work) : cpu::NormRotate(work);
 }
 
-void Device::RunBackward(const TableGradientParams& params,
-                         [[maybe_unused]] const Scratch& scratch) const {
+void Device::RunBackward(const Work& work, const Scratch& scratch) const {
+  const bool of_tables = work.cos_gradient.data != nullptr;
 #ifdef PADDLE_WITH_CUDA
-  if (is_gpu()) return cuda::TableGradients(params, scratch, stream_);
+  if (is_gpu()) {
+    return of_tables ? cuda::TableGradients(work, scratch, stream_)
+                     : cuda::NormRotateBackward(work, scratch, stream_);
+  }
 #endif
-  cpu::TableGradients(params);
+  of_tables ? cpu::TableGradients(work) : cpu::NormRotateBackward(work, scratch);
+}
+
+void Device::SumHeads(const Work& work) const {
+#ifdef PADDLE_WITH_CUDA
+  if (is_gpu()) return cuda::SumHeads(work, stream_);
+#endif
+  cpu::SumHeads(work);
 }
 
 void Device::Run(const ConstantParams& params) const {
@@ -90,32 +101,11 @@ void Device::Run(const ConstantParams& params) const {
   cpu::Constant(params);
 }
 
-void Device::Run(const SumHeadsParams& params) const {
-#ifdef PADDLE_WITH_CUDA
-  if (is_gpu()) return cuda::SumHeads(params, stream_);
-#endif
-  cpu::SumHeads(params);
-}
-
 void Device::Run(const PackedPositionsParams& params) const {
 #ifdef PADDLE_WITH_CUDA
   if (is_gpu()) return cuda::PackedPositions(params, stream_);
 #endif
   cpu::PackedPositions(params);
-}
-
-void Device::Run(const NormRotateParams& params) const {
-#ifdef PADDLE_WITH_CUDA
-  if (is_gpu()) return cuda::NormRotate(params, stream_);
-#endif
-  cpu::NormRotate(params);
-}
-
-void Device::RunBackward(const NormRotateParams& params, const Scratch& scratch) const {
-#ifdef PADDLE_WITH_CUDA
-  if (is_gpu()) return cuda::NormRotateBackward(params, scratch, stream_);
-#endif
-  cpu::NormRotateBackward(params, scratch);
 }
 
 void Device::Run(const SoftmaxParams& params) const {

@@ -2,12 +2,9 @@
 #pragma once
 
 #include "custom_ops/kernels/constant.h"
-#include "custom_ops/kernels/norm_rotate.h"
 #include "custom_ops/kernels/packed_positions.h"
-#include "custom_ops/kernels/rotate.h"
 #include "custom_ops/kernels/softmax.h"
-#include "custom_ops/kernels/sum_heads.h"
-#include "custom_ops/kernels/table_gradients.h"
+#include "custom_ops/kernels/work.h"
 #include "paddle/phi/api/include/tensor.h"
 
 namespace fused_rope {
@@ -34,13 +31,11 @@ class Device {
   uint64_t DrawSeed() const;
 
   // On a GPU these only queue work, on Paddle's current stream.
-  void Run(const RotateParams& params) const;
-  void RunBackward(const TableGradientParams& params, const Scratch& scratch) const;
+  void Run(const Work& work) const;
+  void RunBackward(const Work& work, const Scratch& scratch) const;
+  void SumHeads(const Work& work) const;
   void Run(const ConstantParams& params) const;
-  void Run(const SumHeadsParams& params) const;
   void Run(const PackedPositionsParams& params) const;
-  void Run(const NormRotateParams& params) const;
-  void RunBackward(const NormRotateParams& params, const Scratch& scratch) const;
   void Run(const SoftmaxParams& params) const;
   void RunBackward(const SoftmaxParams& params, const Scratch& scratch) const;
   void FillWithZeros(paddle::Tensor& contiguous) const;

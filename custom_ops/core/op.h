@@ -82,11 +82,17 @@ class Op {
  public:
   virtual ~Op() = default;
 
+  // With every attribute at its default, and not parsed.
+  static std::unique_ptr<Op> Blank(const Schema& schema) {
+    std::unique_ptr<Op> op = schema.make();
+    op->schema_ = &schema;
+    return op;
+  }
+
   // `set` gives values to those of the attributes that differ from their defaults.
   template <typename Set>
   static std::unique_ptr<Op> Make(const Schema& schema, Set&& set) {
-    std::unique_ptr<Op> op = schema.make();
-    op->schema_ = &schema;
+    std::unique_ptr<Op> op = Blank(schema);
     set(op->DeclareAttributes());
     op->Parse();
     for (size_t i = 0; i < schema.InputCount(); ++i) op->names_.push_back(op->InputName(i));

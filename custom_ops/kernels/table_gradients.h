@@ -1,8 +1,9 @@
-// The backward of a rotation whose tables want gradients too: one pass over x and the outputs'
-// gradients, which adds up each entry's terms over all the heads and tokens that share it.
+// What the CPU and CUDA kernels of TableGradients share. With g for y's gradient, an entry's
+// gradient is a sum over all the heads and tokens that read it: of g * x for cos, and of
+// g * turn(x) for sin.
 #pragma once
 
-#include "custom_ops/kernels/rotate.h"
+#include "custom_ops/kernels/work.h"
 
 namespace fused_rope {
 
@@ -25,55 +26,33 @@ struct alignas(16) PairSums {
   }
 };
 
-struct TableGradientParams {
-  // Transposed, from the outputs' gradients to those of x. It has at most two
-  // operands, and tables with a row for each position.
-  RotateParams rotation;
-  const void* x[kMaxOperands];
-  Strides x_strides[kMaxOperands];
+// How many rows the tables have along the batch and the sequence.
+FUSED_ROPE_INLINE Token TableRows(const Work& work) {
+  const Strides& strides = work.cos_gradient.strides;
+  return {static_cast<uint32_t>(strides.batch ? work.batch : 1),
+          static_cast<uint32_t>(strides.seq ? work.seq : 1)};
+}
 
-  // They have the tables' type and these strides. Tokens share a row where its stride is 0.
-  void* cos_gradient;
-  void* sin_gradient;
-  int64_t batch_stride;
-  int64_t row_stride;
+// How many tokens share each row, along the batch and the sequence.
+FUSED_ROPE_INLINE Token RowSharers(const Work& work) {
+  const Strides& strides = work.cos_gradient.strides;
+  return {static_cast<uint32_t>(strides.batch ? 1 : work.batch),
+          static_cast<uint32_t>(strides.seq ? 1 : work.seq)};
+}
 
-  // The extents along which rows differ, and those along which tokens share one.
-  FUSED_ROPE_INLINE Token Rows() const {
-    return {static_cast<uint32_t>(batch_stride ? rotation.batch : 1),
-            static_cast<uint32_t>(row_stride ? rotation.seq : 1)};
-  }
-  FUSED_ROPE_INLINE Token Sharers() const {
-    return {static_cast<uint32_t>(batch_stride ? 1 : rotation.batch),
-            static_cast<uint32_t>(row_stride ? 1 : rotation.seq)};
-  }
-
-  // Calls write(address, value) for each of the pair's entries.
-  template <typename Entry, typename Real, typename Write>
-  FUSED_ROPE_INLINE void Store(Token row, uint32_t pair, const PairSums<Real>& sums,
-                               Write write) const {
-    const auto store = [&](uint32_t column, Real cos, Real sin) {
-      const int64_t at = row.batch * batch_stride + row.seq * row_stride + column;
-      write(static_cast<Entry*>(cos_gradient) + at, cos);
-      write(static_cast<Entry*>(sin_gradient) + at, rotation.angles.negates_sin ? -sin : sin);
-    };
-    if (rotation.angles.per_pair) {
-      return store(pair, sums.cos_a + sums.cos_b, sums.sin_a + sums.sin_b);
-    }
-    const bool is_half = rotation.pairing == Pairing::kHalf;
-    store(is_half ? pair : 2 * pair, sums.cos_a, sums.sin_a);
-    store(is_half ? pair + rotation.rotary_dim / 2 : 2 * pair + 1, sums.cos_b, sums.sin_b);
-  }
-};
-
-// Both need at least one element. The sums are in float32 or wider, in an order that is the same
-// from run to run.
-namespace cpu {
-void TableGradients(const TableGradientParams& params);
-}  // namespace cpu
-
-namespace cuda {
-void TableGradients(const TableGradientParams& params, const Scratch& scratch, CUstream_st* stream);
-}  // namespace cuda
+// Calls write(address, value) for each of the pair's entries in the tables' gradients.
+template <typename Entry, typename Real, typename Write>
+FUSED_ROPE_INLINE void StorePairSums(const Work& work, Token row, uint32_t pair,
+                                     const PairSums<Real>& sums, Write write) {
+  const auto store = [&](uint32_t column, Real cos, Real sin) {
+    const int64_t at = work.cos_gradient.strides.OfToken(row) + column;  // Both lie alike.
+    write(static_cast<Entry*>(work.cos_gradient.data) + at, cos);
+    write(static_cast<Entry*>(work.sin_gradient.data) + at, work.angles.negates_sin ? -sin : sin);
+  };
+  if (work.angles.per_pair) return store(pair, sums.cos_a + sums.cos_b, sums.sin_a + sums.sin_b);
+  const bool is_half = work.pairing == Pairing::kHalf;
+  store(is_half ? pair : 2 * pair, sums.cos_a, sums.sin_a);
+  store(is_half ? pair + work.rotary_dim / 2 : 2 * pair + 1, sums.cos_b, sums.sin_b);
+}
 
 }  // namespace fused_rope

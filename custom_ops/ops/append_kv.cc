@@ -5,30 +5,29 @@
 #include <vector>
 
 #include "custom_ops/core/overlap.h"
-#include "custom_ops/ops/parts.h"
+#include "custom_ops/ops/rotating_op.h"
 
 namespace fused_rope {
 namespace {
 
 enum InputIndex { kQ, kK, kV, kKCache, kVCache, kSlots, kQWeight, kKWeight, kFrequencies, kIds };
 
-constexpr Layout kCacheLayout{"[blocks, page, heads, head_dim]", 4, 0, 1, 2};
+constexpr Walk kCacheWalk{0, 1, 2};  // [blocks, page, heads, head_dim].
 constexpr int64_t kMaxSlots = INT32_MAX;
 
-class AppendKv : public Op {
+class AppendKv : public RotatingOp {
  public:
   Attributes DeclareAttributes() override {
     return Joined(rotation_.Declare(), {{"head_dim", &head_dim_},
-                                        {"eps", &norm_.eps},
-                                        {"weight_offset", &norm_.weight_offset},
+                                        {"eps", &eps_},
+                                        {"weight_offset", &weight_offset_},
                                         {"k_scale", &k_scale_},
                                         {"v_scale", &v_scale_},
                                         {"float8", &float8_name_}});
   }
 
   Access AccessTo(size_t i) const override {
-    if (i == kKCache || i == kVCache) return Access::kOverwrite;
-    return i == kQWeight || i == kKWeight ? Access::kContiguous : Access::kView;
+    return i == kKCache || i == kVCache ? Access::kOverwrite : RotatingOp::AccessTo(i);
   }
 
   void CheckShapes(const Inputs& inputs) const override {
@@ -39,7 +38,7 @@ class AppendKv : public Op {
             " must have the layer's head_dim, ", head_dim_, ", of at most ", kMaxNormWidth,
             ", got shape ", q.shape);
     layout.CheckOperand(inputs[kK], q);
-    Input as_wide_as_q = v;  // Which v need not be.
+    Input as_wide_as_q = v;  // v's heads may have another width.
     if (v.shape.rank() == layout.rank) as_wide_as_q.shape.dims[layout.rank - 1] = head_dim_;
     layout.CheckOperand(as_wide_as_q, q);
     Require(v.shape[-1] <= kMaxNormWidth, v.name, " must have at most ", kMaxNormWidth,
@@ -52,10 +51,7 @@ class AppendKv : public Op {
     const Shape& slots = inputs[kSlots].shape;
     Require(MayEqual(slots, {{batch, seq}}) || MayEqual(slots, {{batch * seq}}),
             "slots must have shape [", batch, ", ", seq, "] or [", batch * seq, "], got ", slots);
-    for (const int i : {kQ, kK}) {
-      const Input& weight = inputs[kQWeight + i];
-      if (weight.is_given) CheckWeightShape(weight, inputs[i].shape[layout.heads], head_dim_);
-    }
+    CheckWeightShapes(inputs, q.shape[layout.heads], inputs[kK].shape[layout.heads], head_dim_);
   }
 
   void CheckDTypes(const Inputs& inputs) const override {
@@ -68,9 +64,7 @@ class AppendKv : public Op {
                          cache.dtype);
     }
     RequireInteger(inputs[kSlots]);
-    for (const Input& weight : {inputs[kQWeight], inputs[kKWeight]}) {
-      if (weight.is_given) CheckWeightDType(weight, q);
-    }
+    CheckWeightDTypes(inputs);
     CheckAngleDTypes(q, AnglesIn(inputs), /*ids_may_be_real=*/true);
   }
 
@@ -83,20 +77,23 @@ class AppendKv : public Op {
   void Launch(const Tensors& inputs, Tensors& outputs, const Device& device) const override {
     RequireCachesApart(inputs);
     if (!HasElements({inputs.begin(), inputs.begin() + kKCache})) return;
-    const NormRotateParams params = Plan(inputs, outputs[0]);
+    const Work work = WorkOf(inputs, outputs);
     // Reading a GPU's slots would make the host wait, so there the kernel skips the bad ones.
-    if (!device.is_gpu()) CheckSlots(params);
-    device.Run(params);
+    if (!device.is_gpu()) CheckSlots(work);
+    device.Run(work);
   }
 
  private:
   void Parse() override {
+    RotatingOp::Parse();
     rotation_.Parse();
-    norm_.Parse();
     Require(std::isfinite(k_scale_), "k_scale must be finite in float32, got ", k_scale_);
     Require(std::isfinite(v_scale_), "v_scale must be finite in float32, got ", v_scale_);
     float8_ = ParseFloat8(float8_name_);
   }
+
+  size_t FirstWeight() const override { return kQWeight; }
+  size_t Weights() const override { return 2; }
 
   template <typename T>
   static AngleInputs<T> AnglesIn(const std::vector<T>& inputs) {
@@ -128,12 +125,12 @@ class AppendKv : public Op {
     }
   }
 
-  static void CheckSlots(const NormRotateParams& params) {
+  static void CheckSlots(const Work& work) {
     std::vector<int64_t> taken;
-    for (uint32_t batch = 0; batch < params.batch; ++batch) {
-      for (uint32_t seq = 0; seq < params.seq; ++seq) {
-        const int64_t slot = params.paging.SlotOf({batch, seq});
-        Require(slot < params.paging.capacity, "slots must be below ", params.paging.capacity,
+    for (uint32_t batch = 0; batch < work.batch; ++batch) {
+      for (uint32_t seq = 0; seq < work.seq; ++seq) {
+        const int64_t slot = work.paging.SlotOf({batch, seq});
+        Require(slot < work.paging.capacity, "slots must be below ", work.paging.capacity,
                 ", the caches' blocks * page, got ", slot, " at batch ", batch, ", token ", seq);
         if (slot >= 0) taken.push_back(slot);
       }
@@ -141,7 +138,7 @@ class AppendKv : public Op {
     std::sort(taken.begin(), taken.end());
     const auto twice = std::adjacent_find(taken.begin(), taken.end());
     if (twice == taken.end()) return;
-    Require(false, "slots must all differ, or be negative for padding, got ", *twice, " twice");
+    Raise("slots must all differ, or be negative for padding, got ", *twice, " twice");
   }
 
   static Paging PagingOf(const Tensor& slots, const Tensor& cache, int64_t seq) {
@@ -155,41 +152,26 @@ class AppendKv : public Op {
             static_cast<uint32_t>(cache.dims()[0] * page)};
   }
 
-  NormRotateParams Plan(const Tensors& inputs, const Tensor& q_out) const {
+  Work RotationOf(const Tensors& inputs, const Tensors& outputs, const Tensors&) const override {
     const Layout& layout = rotation_.layout;
     const Tensor& q = inputs[kQ];
-    const AngleInputs<Tensor> angles = AnglesIn(inputs);
-    NormRotateParams params{};
-    params.dtype = DTypeOf(q);
-    params.batch = layout.BatchOf({q.dims()});
-    params.seq = q.dims()[layout.seq];
-    params.head_dim = head_dim_;
-    params.eps = norm_.eps;
-    params.weight_offset = norm_.weight_offset;
-    params.paging = PagingOf(inputs[kSlots], inputs[kKCache], params.seq);
-    params.pairing = rotation_.pairing;
-    params.rotary_start = rotation_.rotary_start;
-    params.rotary_dim = rotation_.WidthOf(head_dim_, angles);
-    params.angles = rotation_.AnglesOf(q.dtype(), params.rotary_dim, angles);
+    Work work = rotation_.WorkOf(q, {q.dims()}, AnglesIn(inputs));
+    work.paging = PagingOf(inputs[kSlots], inputs[kKCache], work.seq);
     for (const int i : {kQ, kK, kV}) {
-      const Tensor &x = inputs[i], &y = i == kQ ? q_out : inputs[kKCache + i - kK];
-      const Operand operand{DataOf(x), DataOf(y), layout.StridesOf(x),
-                            (i == kQ ? layout : kCacheLayout).StridesOf(y),
-                            static_cast<int>(x.dims()[layout.heads])};
-      Part& part = params.parts[i] = PartOf(operand, x.dims()[layout.rank - 1]);
+      const Tensor &x = inputs[i], &y = i == kQ ? outputs[0] : inputs[kKCache + i - kK];
+      Part& part = work.parts[i];
+      part = Part::Of(layout.ViewOf(x), i == kQ ? layout.ViewOf(y) : kCacheWalk.ViewOf(y),
+                      x.dims()[layout.heads], x.dims()[layout.rank - 1]);
       part.rotates = i != kV;
       part.scale = i == kK ? k_scale_ : i == kV ? v_scale_ : 1;
-      part.y.is_paged = i != kQ;
-      part.y.is_float8 = y.dtype() != q.dtype();
-      if (i != kV && inputs[kQWeight + i].defined())
-        SetWeight(inputs[kQWeight + i], q.dtype(), part);
+      part.y_is_paged = i != kQ;
+      part.y_is_float8 = y.dtype() != q.dtype();
     }
-    return params;
+    return work;
   }
 
   Rotation rotation_;
   int head_dim_ = 0;
-  Normalisation norm_;  // The weights that are given say whose they are.
   float k_scale_ = 1;
   float v_scale_ = 1;
   std::string float8_name_;  // For ParseFloat8: the other dtype that a cache may have.

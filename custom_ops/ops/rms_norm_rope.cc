@@ -1,8 +1,9 @@
-// x is [..., width], and cos and sin broadcast against it.
+// rms_norm_rope: x is [..., width], and cos and sin broadcast against it.
 #include <algorithm>
 
 #include "custom_ops/ops/ambiguity.h"
-#include "custom_ops/ops/norm.h"
+#include "custom_ops/ops/broadcast.h"
+#include "custom_ops/ops/rotating_op.h"
 
 namespace fused_rope {
 namespace {
@@ -10,33 +11,32 @@ namespace {
 constexpr int kMaxRank = 5;  // The kernel has four dimensions before the last.
 constexpr int64_t kFewHeads = 256;
 
+// Consecutive dimensions of x that the tables either all change along, or are all shared along.
 struct Run {
+  int innermost = kNoDim;
   int64_t size = 1;
-  int64_t x_stride = 0;
-  int64_t table_stride = 0;
+  bool shares_tables = true;
 };
 
-// x's leading dimensions, innermost first, merged where the tables treat them alike.
-std::vector<Run> RunsOf(const Shape& x, const Shape& table) {
+// Those of x's leading dimensions, innermost first. Both x and the tables are contiguous.
+std::vector<Run> RunsOf(const Shape& x, const Broadcast& table) {
   std::vector<Run> runs;
-  int64_t x_stride = x[-1], table_stride = x[-1];
-  for (int dim = -2; -dim <= x.rank(); --dim) {
+  for (int dim = x.rank() - 2; dim >= 0; --dim) {
     if (x[dim] == 1) continue;
-    const bool shared = -dim > table.rank() || table[dim] == 1;
-    if (runs.empty() || (runs.back().table_stride == 0) != shared) {
-      runs.push_back({1, x_stride, shared ? 0 : table_stride});
-    }
+    const bool shares = table.ExtentAlong(dim) == 1;
+    if (runs.empty() || runs.back().shares_tables != shares) runs.push_back({dim, 1, shares});
     runs.back().size *= x[dim];
-    x_stride *= x[dim];
-    if (!shared) table_stride *= x[dim];
   }
   return runs;
 }
 
-class RmsNormRope : public NormOp {
+class RmsNormRope : public RotatingOp {
  public:
   Attributes DeclareAttributes() override {
-    return Joined(NormOp::DeclareAttributes(), {{"pairing", &pairing_name_}});
+    return {{"eps", &eps_},
+            {"scale", &scale_},
+            {"out_dtype", &out_dtype_name_},
+            {"pairing", &pairing_name_}};
   }
 
   void CheckShapes(const Inputs& inputs) const override {
@@ -50,39 +50,31 @@ class RmsNormRope : public NormOp {
             "cos and sin must show which dimension of x, ", x, ", their rows follow, got shape ",
             cos, ". Pass cos[:, None] and sin[:, None] for [batch, seq, heads, width], or ",
             "cos[None, None] and sin[None, None] for [batch, heads, seq, width]");
-    bool broadcasts = cos.rank() >= 1 && cos.rank() <= x.rank() && MayEqual(cos[-1], width);
-    for (int dim = -2; broadcasts && -dim <= cos.rank(); --dim) {
-      broadcasts = MayBroadcast(cos[dim], x[dim]);
-    }
-    Require(broadcasts, "cos must broadcast against x, ", x, ", and have its width, got ", cos);
+    Require(Broadcast(cos, x.rank()).Fits(x) && MayEqual(cos[-1], width),
+            "cos must broadcast against x, ", x, ", and have its width, got ", cos);
     RequireSameShape(inputs.end()[-2], inputs.back());
-    if (Weights() == 1) CheckWeightShape(inputs[1], 1, width);
+    CheckWeightShapes(inputs, /*q_heads=*/1, /*k_heads=*/0, width);
   }
 
   void CheckDTypes(const Inputs& inputs) const override {
-    NormOp::CheckDTypes(inputs);
-    CheckAngleDTypes(inputs[0], {&inputs.end()[-2], &inputs.back(), nullptr, nullptr, nullptr});
+    RequireUpToFloat32(inputs[0]);
+    CheckWeightDTypes(inputs);
+    CheckAngleDTypes(inputs[0], {&inputs.end()[-2], &inputs.back()});
   }
 
   Shapes OutputShapes(const Inputs& inputs) const override { return {inputs[0].shape}; }
 
   Alignment Align(const Inputs& inputs) const override {
-    const Shape &x = inputs[0].shape, &table = inputs.back().shape;
-    Alignment::Labels of_x, of_table;
-    for (int dim = 0; dim < x.rank() - 1; ++dim) {
-      of_x[dim] = dim;
-      const int own = dim - (x.rank() - table.rank());
-      if (own >= 0 && table[own] != 1) of_table[own] = dim;
-    }
-    Alignment alignment{{of_x}, {of_x}};
+    const Broadcast table(inputs.back().shape, inputs[0].shape.rank());
+    Alignment alignment{{table.OperandLabels()}, {table.OperandLabels()}};
     alignment.inputs.resize(1 + Weights());
-    alignment.inputs.resize(inputs.size(), of_table);
+    alignment.inputs.resize(inputs.size(), table.TableLabels());
     return alignment;
   }
 
  private:
   void Parse() override {
-    NormOp::Parse();
+    RotatingOp::Parse();
     const auto pairing = PairingAttribute::Of(pairing_name_);
     refuses_ambiguity_ = pairing.refuses_ambiguity;
     pairing_ = ParsePairing(pairing.name);
@@ -91,46 +83,44 @@ class RmsNormRope : public NormOp {
   std::string InputName(size_t i) const override {
     return i == 1 && Weights() == 1 ? "weight" : Op::InputName(i);
   }
-  int PartOfWeight(size_t) const override { return 0; }
 
-  NormRotateParams Plan(const Tensors& inputs) const override {
-    const Tensor &x = inputs[0], &cos = inputs[1 + Weights()], &sin = inputs[2 + Weights()];
+  Work RotationOf(const Tensors& inputs, const Tensors& y,
+                  const Tensors& x_gradients) const override {
+    const Tensor &x = inputs[0], &cos = inputs.end()[-2], &sin = inputs.back();
+    const Shape shape{x.dims()};
+    const Broadcast table({cos.dims()}, shape.rank());
 
     // Runs along which the tables change are tokens. Others are heads, unless that would leave a
     // few tokens with a multitude of heads: threads and weight gradients divide the work by tokens.
-    const std::vector<Run> runs = RunsOf({x.dims()}, {cos.dims()});
+    const std::vector<Run> runs = RunsOf(shape, table);
     std::vector<Run> tokens, heads;
     int spare_tokens =
-        2 - std::count_if(runs.begin(), runs.end(), [](Run run) { return run.table_stride; });
+        2 - std::count_if(runs.begin(), runs.end(), [](Run run) { return !run.shares_tables; });
     for (const Run& run : runs) {
-      const bool is_token = run.table_stride != 0 || (run.size > kFewHeads && spare_tokens-- > 0);
+      const bool is_token = !run.shares_tables || (run.size > kFewHeads && spare_tokens-- > 0);
       (is_token ? tokens : heads).push_back(run);
     }
     tokens.resize(2);
     heads.resize(2);
     Require(tokens[0].size * tokens[1].size <= kMaxTokens &&
                 heads[0].size * heads[1].size <= kMaxHeadExtent,
-            "x must have fewer rows, got shape ", Shape{x.dims()});
+            "x must have fewer rows, got shape ", shape);
 
-    NormRotateParams params{};
-    params.batch = tokens[1].size;
-    params.seq = tokens[0].size;
-    params.head_dim = params.rotary_dim = Shape{x.dims()}[-1];
-    params.pairing = pairing_;
-    Part& part = params.parts[0];
-    part.heads = heads[0].size * heads[1].size;
+    const Walk walk{tokens[1].innermost, tokens[0].innermost, heads[0].innermost,
+                    heads[1].innermost};
+    Work work{};
+    work.dtype = DTypeOf(x);
+    work.batch = tokens[1].size;
+    work.seq = tokens[0].size;
+    work.head_dim = work.rotary_dim = shape[-1];
+    work.pairing = pairing_;
+    work.angles = ReadTables({&cos, &sin}, table.OfTable(walk), work.seq, x.dtype());
+    Part& part = work.parts[0];
+    part = Part::Of(walk.ViewOf(x), walk.ViewOf(y[0]), heads[0].size * heads[1].size, shape[-1]);
     part.heads_per_group = heads[0].size;
-    part.x_strides = part.y.strides = {tokens[1].x_stride, tokens[0].x_stride, heads[1].x_stride,
-                                       heads[0].x_stride};
-    part.width = params.head_dim;
-    part.x = DataOf(x);
-    part.rotates = true;
-    part.norm = Norm::kEachHead;
-    params.angles =
-        Angles::OfTables({DataOf(cos), tokens[1].table_stride, tokens[0].table_stride, 1},
-                         {DataOf(sin), tokens[1].table_stride, tokens[0].table_stride, 1},
-                         params.seq, cos.dtype() != x.dtype());
-    return params;
+    part.norm = Norm::kEachHead;  // Also without a weight.
+    if (!x_gradients.empty()) part.x_gradient = walk.ViewOf(x_gradients[0]);
+    return work;
   }
 
   std::string pairing_name_ = "half";
@@ -138,13 +128,10 @@ class RmsNormRope : public NormOp {
   bool refuses_ambiguity_ = false;
 };
 
-Schema SchemaOf(int weights) {
-  const std::string name = "fused_rms_norm_rope_" + std::to_string(weights);
-  return {name, NormOp::Variables("x", weights), {"cos", "sin"}, {"out"}};
-}
+const Schema kSchema{"fused_rms_norm_rope_", {"x"}, {"cos", "sin"}, {"out"}};
 
-[[maybe_unused]] const bool kDefined[] = {Define<RmsNormRope>(SchemaOf(0)),
-                                          Define<RmsNormRope>(SchemaOf(1))};
+[[maybe_unused]] const bool kDefined[] = {Define<RmsNormRope>(WithWeights(0, kSchema)),
+                                          Define<RmsNormRope>(WithWeights(1, kSchema))};
 
 }  // namespace
 }  // namespace fused_rope

@@ -1,22 +1,21 @@
-// The rotation of one to three operands by their positions.
-#include <algorithm>
-
-#include "custom_ops/ops/normalised.h"
+// The rotation of one to three operands by their positions. The inputs are the operands, any
+// weights of their norms, and then those of AngleInputs.
+#include "custom_ops/ops/rotating_op.h"
 
 namespace fused_rope {
 namespace {
 
-void CheckIdsHaveRows(const RotateParams& params, const std::string& name) {
-  for (uint32_t batch = 0; batch < params.batch; ++batch) {
-    for (uint32_t seq = 0; seq < params.seq; ++seq) {
-      const int64_t row = params.angles.positions.At({batch, seq});
-      Require(params.angles.HasRow(row), name, " must be in [0, ", params.angles.table_rows,
+void CheckIdsHaveRows(const Work& work, const std::string& name) {
+  for (uint32_t batch = 0; batch < work.batch; ++batch) {
+    for (uint32_t seq = 0; seq < work.seq; ++seq) {
+      const int64_t row = work.angles.positions.At({batch, seq});
+      Require(work.angles.HasRow(row), name, " must be in [0, ", work.angles.table_rows,
               "), the rows of the tables, got ", row, " at batch ", batch, ", token ", seq);
     }
   }
 }
 
-class Rotate : public Op {
+class Rotate : public RotatingOp {
  public:
   Attributes DeclareAttributes() override {
     return Joined(rotation_.Declare(), {{"transposed", &transposed_}, {"heads", &unread_}});
@@ -25,10 +24,13 @@ class Rotate : public Op {
   void CheckShapes(const Inputs& inputs) const override {
     const Input& q = inputs[0];
     for (size_t i = 0; i < Operands(); ++i) rotation_.layout.CheckOperand(inputs[i], q);
-    RotationOf(q.shape[-1]).CheckShapes(q, AnglesIn(inputs));
+    RotationFor(q.shape[-1]).CheckShapes(q, AnglesIn(inputs));
+    const int heads = rotation_.layout.heads;
+    CheckWeightShapes(inputs, q.shape[heads], inputs[Operands() - 1].shape[heads], q.shape[-1]);
   }
 
   void CheckDTypes(const Inputs& inputs) const override {
+    CheckWeightDTypes(inputs);
     CheckOperandDTypes(inputs, Operands());
     CheckAngleDTypes(inputs[0], AnglesIn(inputs), TakesRealIds());
   }
@@ -47,51 +49,43 @@ class Rotate : public Op {
       alignment.outputs[i][rotation_.layout.heads] = kFirstHeadsLabel + i;
     }
     alignment.inputs = alignment.outputs;
-    for (size_t i = Operands(); i < inputs.size(); ++i) {
-      alignment.inputs.push_back(rotation_.LabelsOf(inputs[i], q, angles));
+    alignment.inputs.resize(inputs.size());
+    for (size_t i = schema().variables.size(); i < inputs.size(); ++i) {
+      alignment.inputs[i] = rotation_.LabelsOf(inputs[i], q, angles);
     }
+    if (Weights() > 0) AlignQkNorm(inputs, rotation_.layout.heads, alignment);
     return alignment;
-  }
-
-  void Launch(const Tensors& inputs, Tensors& outputs, const Device& device) const override {
-    if (HasElements(outputs)) device.Run(Plan(inputs, outputs));
   }
 
   std::unique_ptr<Op> Transposed() const override { return WithNegated(&Rotate::transposed_); }
 
  protected:
-  void Parse() override { rotation_.Parse(); }
-  virtual const Rotation& RotationOf(int64_t /*head_dim*/) const { return rotation_; }
+  void Parse() override {
+    RotatingOp::Parse();
+    rotation_.Parse();
+  }
+  virtual const Rotation& RotationFor(int64_t /*head_dim*/) const { return rotation_; }
   virtual bool TakesRealIds() const { return false; }
-  int HeadsDim(const Inputs&) const { return rotation_.layout.heads; }
 
-  RotateParams Plan(const Tensors& inputs, const Tensors& outputs) const {
+  Work RotationOf(const Tensors& inputs, const Tensors& y,
+                  const Tensors& x_gradients) const override {
     const Shape q{inputs[0].dims()};
-    const Rotation& rotation = RotationOf(q[-1]);
-    const Layout& layout = rotation.layout;
-    RotateParams params{};
-    for (size_t i = 0; i < Operands(); ++i) {
-      if (inputs[i].numel() == 0) continue;
-      params.operands[i] = {DataOf(inputs[i]), DataOf(outputs[i]), layout.StridesOf(inputs[i]),
-                            layout.StridesOf(outputs[i]),
-                            static_cast<int>(inputs[i].dims()[layout.heads])};
-      params.in_place = params.operands[i].in == params.operands[i].out;
-    }
-
+    const Layout& layout = rotation_.layout;
     const AngleInputs<Tensor> angles = AnglesIn(inputs);
-    params.dtype = DTypeOf(inputs[0]);
-    params.batch = layout.BatchOf(q);
-    params.seq = q[layout.seq];
-    params.head_dim = q[-1];
-    params.pairing = rotation.pairing;
-    params.rotary_start = rotation.rotary_start;
-    params.rotary_dim = rotation.WidthOf(q[-1], angles);
-    params.angles = rotation.AnglesOf(inputs[0].dtype(), params.rotary_dim, angles);
-    params.transposed = transposed_;
+    Work work = RotationFor(q[-1]).WorkOf(inputs[0], q, angles);
+    work.transposed = transposed_;
+    for (size_t i = 0; i < Operands(); ++i) {
+      const int heads = inputs[i].dims()[layout.heads];
+      if (heads == 0) continue;
+      Part& part = work.parts[i] =
+          Part::Of(layout.ViewOf(inputs[i]), layout.ViewOf(y[i]), heads, q[-1]);
+      if (!x_gradients.empty()) part.x_gradient = layout.ViewOf(x_gradients[i]);
+      work.in_place = part.x.data == part.y.data;
+    }
     // Reading a GPU's ids would make the host wait, so there the kernel checks them.
     if (angles.table() && angles.ids && angles.ids->is_cpu())
-      CheckIdsHaveRows(params, names().back());
-    return params;
+      CheckIdsHaveRows(work, names().back());
+    return work;
   }
 
   Rotation rotation_;
@@ -102,18 +96,19 @@ class Rotate : public Op {
 
   template <typename T>
   AngleInputs<T> AnglesIn(const std::vector<T>& inputs) const {
-    const T* x = &inputs[Operands()];
+    const T* x = &inputs[schema().variables.size()];
     return {IfGiven(x[0]), IfGiven(x[1]), IfGiven(x[2]), IfGiven(x[3]), IfGiven(x[4])};
   }
 
-  std::vector<int> unread_ = {0};  // Saved programs hold each operand's head count here.
+  std::vector<int> unread_ = {0};  // The attribute `heads`, which saved programs hold.
 };
 
-// RotaryEmbedding's. It knows the size of a head, which a program may learn only when it runs.
+// RotaryEmbedding's op. It checks the size of a head, which a program may learn only when it runs.
 class RotateForLayer : public Rotate {
  public:
   Attributes DeclareAttributes() override {
-    return Joined(rotation_.Declare(), {{"transposed", &transposed_}, {"head_dim", &head_dim_}});
+    return WithQkNormAttributes(
+        Joined(rotation_.Declare(), {{"transposed", &transposed_}, {"head_dim", &head_dim_}}));
   }
 
   void CheckShapes(const Inputs& inputs) const override {
@@ -138,16 +133,16 @@ class RotateForLayer : public Rotate {
  private:
   bool TakesRealIds() const override { return true; }
 
-  // As the k of multi-head latent attention is.
+  // Whether a head holds only what rotates, as the k of multi-head latent attention does.
   bool IsWindowAlone(int64_t head_dim) const {
     return rotation_.rotary_start > 0 && head_dim == rotation_.rotary_dim;
   }
 
-  const Rotation& RotationOf(int64_t head_dim) const override {
+  const Rotation& RotationFor(int64_t head_dim) const override {
     return IsWindowAlone(head_dim) ? of_window_alone_ : rotation_;
   }
 
-  int head_dim_ = 0;  // Left so only by the sharding rules by name, which take any.
+  int head_dim_ = 0;  // 0 takes any size. Only a sharding rule that is called by name leaves it so.
   Rotation of_window_alone_;
 };
 
@@ -172,9 +167,9 @@ Schema SchemaOf(const std::string& name, const std::string& operands, unsigned t
     Define<RotateForLayer>(SchemaOf("fused_rope_layer_qk", "qk")),
     Define<RotateForLayer>(SchemaOf("fused_rope_layer_q_inplace", "q", kInPlace)),
     Define<RotateForLayer>(SchemaOf("fused_rope_layer_qk_inplace", "qk", kInPlace)),
-    Define<Normalised<RotateForLayer>>(WithWeights(1, SchemaOf("fused_rope_layer_q", "q"))),
-    Define<Normalised<RotateForLayer>>(WithWeights(1, SchemaOf("fused_rope_layer_qk", "qk"))),
-    Define<Normalised<RotateForLayer>>(WithWeights(2, SchemaOf("fused_rope_layer_qk", "qk"))),
+    Define<RotateForLayer>(WithQkNorm(1, SchemaOf("fused_rope_layer_q", "q"))),
+    Define<RotateForLayer>(WithQkNorm(1, SchemaOf("fused_rope_layer_qk", "qk"))),
+    Define<RotateForLayer>(WithQkNorm(2, SchemaOf("fused_rope_layer_qk", "qk"))),
 };
 
 }  // namespace

@@ -6,8 +6,10 @@
 namespace fused_rope {
 namespace {
 
-constexpr Layout kLayouts[] = {
-    {"bshd", 4, 0, 1, 2}, {"sbhd", 4, 1, 0, 2}, {"bhsd", 4, 0, 2, 1}, {"thd", 3, -1, 0, 1}};
+constexpr Layout kLayouts[] = {{{0, 1, 2}, "bshd", 4},
+                               {{1, 0, 2}, "sbhd", 4},
+                               {{0, 2, 1}, "bhsd", 4},
+                               {{kNoDim, 0, 1}, "thd", 3}};
 
 constexpr int64_t kMaxOffset = int64_t{1} << 53;  // Beyond this, float64 skips positions.
 
@@ -15,7 +17,7 @@ bool IsWideFloat(DataType dtype) {
   return dtype == DataType::FLOAT32 || dtype == DataType::FLOAT64;
 }
 
-int RowDim(const common::DDim& table) { return table.size() <= 2 ? 0 : 1; }
+int64_t RowsOf(const Shape& table) { return table[WalkOfRows(table).seq]; }
 
 std::string NameOfTables(const AngleInputs<Input>& angles) {
   if (angles.radians) return angles.radians->name;
@@ -28,9 +30,7 @@ void CheckSource(const AngleInputs<Input>& angles) {
   Require(!cos || sin, "sin and cos must be given together, got cos without sin");
   const int sources = !!cos + !!radians + !!frequencies;
   Require(sources <= 1, "at most one of cos, radians and frequencies may be given, got ", sources);
-  if (cos) {
-    RequireSameShape(*cos, *sin);
-  }
+  if (cos) RequireSameShape(*cos, *sin);
   if (frequencies) {
     Require(frequencies->shape.rank() == 2 && frequencies->shape[0] != 0, frequencies->name,
             " must have shape [axes, pairs], got ", frequencies->shape);
@@ -47,7 +47,7 @@ void CheckTables(const Rotation& rotation, const Shape& q, const AngleInputs<Inp
           " must have shape [rows, width] or [1 or batch, rows, 1, width] with batch = ", batch,
           ", got ", table);
   Require(rotation.amplitude == 1, "amplitude must be 1 with tables, got ", rotation.amplitude);
-  const int64_t rows = table[RowDim(table.dims)];
+  const int64_t rows = RowsOf(table);
   if (angles.ids || !IsKnown(rows) || seq <= 0) return;
   Require(rotation.offset >= 0, "offset must not be negative with tables, got ", rotation.offset);
   Require(rows >= rotation.offset + seq, name, " must have at least ", rotation.offset + seq,
@@ -65,15 +65,8 @@ void CheckIds(const Layout& layout, const Shape& q, const AngleInputs<Input>& an
   if (agrees) return;
   const std::string each_axis =
       axes == 1 ? "" : ", or one of the last two for each of " + std::to_string(axes) + " axes";
-  Require(false, angles.ids->name, " must have shape [", seq, "], [1, ", seq, "] or [", batch, ", ",
-          seq, "]", each_axis, ", got ", ids);
-}
-
-Table TableOf(const Tensor* tensor) {
-  if (!tensor) return {};
-  const int rank = tensor->dims().size();
-  return {DataOf(*tensor), rank == 4 ? StrideOf(*tensor, 0) : 0,
-          StrideOf(*tensor, RowDim(tensor->dims())), StrideOf(*tensor, rank - 1)};
+  Raise(angles.ids->name, " must have shape [", seq, "], [1, ", seq, "] or [", batch, ", ", seq,
+        "]", each_axis, ", got ", ids);
 }
 
 Positions PositionsOf(const Tensor* ids, int axes, int64_t offset) {
@@ -156,10 +149,10 @@ void Rotation::CheckShapes(const Input& q, const AngleInputs<Input>& angles) con
 
 Alignment::Labels Rotation::LabelsOfTokens(const Shape& q, const AngleInputs<Input>& angles) const {
   Alignment::Labels labels;
-  if (layout.batch >= 0) labels[layout.batch] = kBatchLabel;
+  if (layout.batch != kNoDim) labels[layout.batch] = kBatchLabel;
   const Input* table = angles.table();
   const int64_t seq = q[layout.seq];
-  if (angles.ids || (table && IsKnown(seq) && table->shape[RowDim(table->shape.dims)] == seq)) {
+  if (angles.ids || (table && IsKnown(seq) && RowsOf(table->shape) == seq)) {
     labels[layout.seq] = kSeqLabel;
   }
   return labels;
@@ -172,46 +165,48 @@ Alignment::Labels Rotation::LabelsOf(const Input& angle, const Shape& q,
   const int rank = angle.shape.rank();
   const bool is_ids = &angle == angles.ids;
   const int batch_dim = is_ids ? rank - 2 : rank - 4;
-  if (layout.batch >= 0 && batch_dim >= 0 && angle.shape[batch_dim] != 1) {
+  if (layout.batch != kNoDim && batch_dim >= 0 && angle.shape[batch_dim] != 1) {
     labels[batch_dim] = kBatchLabel;
   }
   if (is_ids) labels[rank - 1] = kSeqLabel;
   if (!angles.ids && LabelsOfTokens(q, angles).count(layout.seq)) {
-    labels[RowDim(angle.shape.dims)] = kSeqLabel;
+    labels[WalkOfRows(angle.shape).seq] = kSeqLabel;
   }
   return labels;
 }
 
-int Rotation::WidthOf(int64_t head_dim, const AngleInputs<Tensor>& angles) const {
-  if (angles.table()) return Shape{angles.table()->dims()}[-1];
-  if (angles.frequencies) return 2 * angles.frequencies->dims()[1];
-  return rotary_dim != 0 ? rotary_dim : head_dim - rotary_start;
-}
+Work Rotation::WorkOf(const Tensor& data, const Shape& q, const AngleInputs<Tensor>& inputs) const {
+  Work work{};
+  work.dtype = DTypeOf(data);
+  work.batch = layout.BatchOf(q);
+  work.seq = q[layout.seq];
+  work.head_dim = q[-1];
+  work.pairing = pairing;
+  work.rotary_start = rotary_start;
 
-Angles Rotation::AnglesOf(DataType data, int width, const AngleInputs<Tensor>& inputs) const {
-  const auto [cos, sin, radians, frequencies, ids] = inputs;
-  Angles angles{};
-  angles.positions = PositionsOf(ids, frequencies ? frequencies->dims()[0] : 1, offset);
-  angles.amplitude = amplitude;
-  if (const Tensor* table = inputs.table()) {
-    angles.source = cos ? AngleSource::kCosSin : AngleSource::kRadians;
-    angles.cos = TableOf(cos);
-    angles.sin = TableOf(sin);
-    angles.radians = TableOf(radians);
-    angles.table_rows = table->dims()[RowDim(table->dims())];
-    angles.tables_are_wide = table->dtype() != data;
-  } else if (frequencies) {
-    const int64_t axis_stride = StrideOf(*frequencies, 0), pair_stride = StrideOf(*frequencies, 1);
-    Require((angles.positions.axes == 1 || axis_stride == width / 2) &&
-                (width <= 2 || pair_stride == 1),
+  Angles& angles = work.angles;
+  int axes = 1;
+  if (inputs.table()) {
+    const Shape table{inputs.table()->dims()};
+    work.rotary_dim = table[-1];
+    angles = ReadTables(inputs, WalkOfRows(table), RowsOf(table), data.dtype());
+  } else if (const Tensor* frequencies = inputs.frequencies) {
+    axes = frequencies->dims()[0];
+    const int64_t pairs = frequencies->dims()[1];
+    Require((axes == 1 || StrideOf(*frequencies, 0) == pairs) &&
+                (pairs <= 1 || StrideOf(*frequencies, 1) == 1),
             "frequencies must be contiguous, got strides [", frequencies->strides(), "]");
+    work.rotary_dim = 2 * pairs;
     angles.source = AngleSource::kFrequencies;
     angles.frequencies = static_cast<const double*>(DataOf(*frequencies));
   } else {
+    work.rotary_dim = rotary_dim != 0 ? rotary_dim : work.head_dim - rotary_start;
     angles.source = AngleSource::kBase;
-    angles.SetBase(base, width);
+    angles.SetBase(base, work.rotary_dim);
   }
-  return angles;
+  angles.positions = PositionsOf(inputs.ids, axes, offset);
+  angles.amplitude = amplitude;
+  return work;
 }
 
 void CheckAngleDTypes(const Input& q, const AngleInputs<Input>& angles, bool ids_may_be_real) {

@@ -2,41 +2,22 @@
 #pragma once
 
 #include "custom_ops/core/op.h"
+#include "custom_ops/ops/tables.h"
 
 namespace fused_rope {
 
-// Which of an operand's dimensions is which.
-struct Layout {
+// An operand's order of dimensions. Packed tokens have no batch.
+struct Layout : Walk {
   const char* name;
   int rank;
-  int batch;  // -1 for packed tokens, which have none.
-  int seq;
-  int heads;
 
-  int64_t BatchOf(const Shape& shape) const { return batch < 0 ? 1 : shape[batch]; }
-  Strides StridesOf(const Tensor& x) const {
-    return {batch < 0 ? 0 : StrideOf(x, batch), StrideOf(x, seq), StrideOf(x, heads),
-            StrideOf(x, rank - 1)};
-  }
+  int64_t BatchOf(const Shape& shape) const { return ExtentOf(shape, batch); }
 
   // Raises unless x is in this layout, and has q's shape in all but the number of heads.
   void CheckOperand(const Input& x, const Input& q) const;
 };
 
 Pairing ParsePairing(const std::string& name);
-
-// T is Input or Tensor, and null is one that was left out. With none of the first four, angles
-// come from the base.
-template <typename T>
-struct AngleInputs {
-  const T* cos;          // [rows, width], or [1 or batch, rows, 1, width].
-  const T* sin;          // Likewise.
-  const T* radians;      // Likewise, in place of cos and sin.
-  const T* frequencies;  // float64 [axes, width / 2].
-  const T* ids;          // [seq], [1 or batch, seq], or [axes, 1 or batch, seq].
-
-  const T* table() const { return cos ? cos : radians; }
-};
 
 // The labels of an Alignment.
 enum RotationLabel { kBatchLabel, kSeqLabel, kFirstHeadsLabel };
@@ -65,9 +46,8 @@ struct Rotation {
   Alignment::Labels LabelsOf(const Input& angle, const Shape& q,
                              const AngleInputs<Input>& angles) const;
 
-  // What the kernels take.
-  int WidthOf(int64_t head_dim, const AngleInputs<Tensor>& angles) const;
-  Angles AnglesOf(DataType data, int width, const AngleInputs<Tensor>& angles) const;
+  // All but the parts, for an operand of q's shape and the dtype of `data`.
+  Work WorkOf(const Tensor& data, const Shape& q, const AngleInputs<Tensor>& angles) const;
 };
 
 void CheckOperandDTypes(const Inputs& inputs, size_t operands);

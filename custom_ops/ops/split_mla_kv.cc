@@ -1,28 +1,20 @@
 // The keys and values of multi-head latent attention. From kv, [b, s, h, nope + v], and k_rope,
 // [b, s, 1, r], it makes k, [b, s, h, nope + r], and v. Its transpose goes the other way.
-#include "custom_ops/ops/parts.h"
+// The tables are [s, r], [1 or b, s, r] or [1 or b, s, 1, r].
+#include "custom_ops/ops/rotation.h"
 
 namespace fused_rope {
 namespace {
 
-constexpr Layout kLayout{"bshd", 4, 0, 1, 2};
+constexpr Layout kLayout{{0, 1, 2}, "bshd", 4};
 
-// Tables are [s, r], [1 or b, s, r] or [1 or b, s, 1, r].
-int SeqDimOf(const Shape& table) { return table.rank() == 2 ? 0 : 1; }
-
-Table TableOf(const Tensor& table) {
-  const Shape shape{table.dims()};
-  return {DataOf(table), shape.rank() == 2 ? 0 : StrideOf(table, 0),
-          StrideOf(table, SeqDimOf(shape)), StrideOf(table, shape.rank() - 1)};
+// Each head of x, from its element `start` on.
+View HeadsFrom(const Tensor& x, int64_t start) {
+  const Strides strides = kLayout.ViewOf(x).strides;
+  return {ElementOf(x, start * strides.element), strides};
 }
 
-// From element `from` of each head of x to element `to` of each head of y.
-Operand Moving(const Tensor& x, int64_t from, const Tensor& y, int64_t to) {
-  const Strides in = kLayout.StridesOf(x), out = kLayout.StridesOf(y);
-  return {ElementOf(x, from * in.element), ElementOf(y, to * out.element), in, out,
-          static_cast<int>(y.dims()[2])};
-}
-
+// These keep an unknown extent unknown.
 int64_t Sum(int64_t a, int64_t b) { return IsKnown(a) && IsKnown(b) ? a + b : -1; }
 int64_t Rest(int64_t whole, int64_t part) { return IsKnown(whole) ? whole - part : -1; }
 
@@ -55,7 +47,7 @@ class SplitMlaKv : public Op {
   void CheckDTypes(const Inputs& inputs) const override {
     RequireUpToFloat32(inputs[0]);
     CheckOperandDTypes(inputs, 2);
-    CheckAngleDTypes(inputs[0], {&inputs[2], &inputs[3], nullptr, nullptr, nullptr});
+    CheckAngleDTypes(inputs[0], {&inputs[2], &inputs[3]});
   }
 
   Shapes OutputShapes(const Inputs& inputs) const override {
@@ -69,7 +61,7 @@ class SplitMlaKv : public Op {
     Alignment::Labels heads = tokens;
     heads[2] = kFirstHeadsLabel;
     const Shape& table = inputs[2].shape;
-    Alignment::Labels of_table{{SeqDimOf(table), kSeqLabel}};
+    Alignment::Labels of_table{{WalkOfRows(table).seq, kSeqLabel}};
     if (table.rank() > 2 && table[0] != 1) of_table[0] = kBatchLabel;
     if (!transposed_) return {{heads, tokens, of_table, of_table}, {heads, heads}};
     Alignment alignment{{heads, heads, of_table, of_table}, {heads, tokens}};
@@ -80,29 +72,37 @@ class SplitMlaKv : public Op {
   void Launch(const Tensors& inputs, Tensors& outputs, const Device& device) const override {
     if (!HasElements(outputs)) return;
     const Tensor &first = inputs[0], &second = inputs[1];
-    const int rest = first.dims()[3] - nope_, second_width = second.dims()[3];
-    RotateParams rotation{};
-    rotation.dtype = DTypeOf(first);
-    rotation.batch = first.dims()[0];
-    rotation.seq = first.dims()[1];
-    rotation.head_dim = rotation.rotary_dim = transposed_ ? rest : second_width;
-    rotation.angles = Angles::OfTables(TableOf(inputs[2]), TableOf(inputs[3]), rotation.seq,
-                                       inputs[2].dtype() != first.dtype());
-    rotation.pairing = pairing_;
-    rotation.from_adjacent = from_adjacent_;
+    const int heads = first.dims()[2], rest = first.dims()[3] - nope_,
+              second_width = second.dims()[3];
+    Work work{};
+    work.dtype = DTypeOf(first);
+    work.batch = first.dims()[0];
+    work.seq = first.dims()[1];
+    work.head_dim = work.rotary_dim = transposed_ ? rest : second_width;
+    work.angles = ReadTables({&inputs[2], &inputs[3]}, WalkOfRows({inputs[2].dims()}), work.seq,
+                             first.dtype());
+    work.pairing = pairing_;
+    work.from_adjacent = from_adjacent_;
 
-    // Both ways, the second input joins the start of the first. Forward turns it in every head.
-    NormRotateParams params = NormOf(rotation);
-    params.parts[0] = PartOf(Moving(first, 0, outputs[0], 0), nope_);
-    params.parts[1] = PartOf(Moving(second, 0, outputs[0], nope_), second_width);
-    params.parts[1].rotates = !transposed_;
-    rotation.operands[0] = Moving(first, nope_, outputs[1], 0);
-    if (!transposed_) params.parts[2] = PartOf(rotation.operands[0], rest);
-    if (outputs[0].numel() > 0) device.Run(params);
+    // Both ways, the first output is the start of the first input and then the second input, and
+    // the second output comes from the rest of the first input. In forward that rest is only
+    // copied, and the second input is rotated into every head.
+    const View rest_of_first = HeadsFrom(first, nope_), second_output = HeadsFrom(outputs[1], 0);
+    work.parts[0] = Part::Of(HeadsFrom(first, 0), HeadsFrom(outputs[0], 0), heads, nope_);
+    work.parts[1] =
+        Part::Of(HeadsFrom(second, 0), HeadsFrom(outputs[0], nope_), heads, second_width);
+    if (!transposed_) work.parts[2] = Part::Of(rest_of_first, second_output, heads, rest);
+    work.parts[0].rotates = work.parts[2].rotates = false;
+    work.parts[1].rotates = !transposed_;
+    if (outputs[0].numel() > 0) device.Run(work);
     if (!transposed_) return;
-    rotation.operands[0].heads = first.dims()[2];
-    rotation.transposed = true;
-    device.Run(SumHeadsParams{rotation});
+
+    // The sum of no heads must still be written, so this part keeps its y even then.
+    work.parts[0] = Part::Of(rest_of_first, second_output, std::max(heads, 1), rest);
+    work.parts[0].heads = heads;
+    work.parts[1] = {};
+    work.transposed = true;
+    device.SumHeads(work);
   }
 
   std::unique_ptr<Op> Transposed() const override { return WithNegated(&SplitMlaKv::transposed_); }
@@ -121,7 +121,7 @@ class SplitMlaKv : public Op {
   static void CheckTable(const Input& cos, const Shape& kv, int64_t width) {
     const Shape& table = cos.shape;
     const int rank = table.rank();
-    Require(rank >= 2 && rank <= 4 && MayEqual(table[SeqDimOf(table)], kv[1]) &&
+    Require(rank >= 2 && rank <= 4 && MayEqual(table[WalkOfRows(table).seq], kv[1]) &&
                 MayEqual(table[-1], width) && (rank == 2 || MayBroadcast(table[0], kv[0])) &&
                 (rank < 4 || MayEqual(table[2], 1)),
             cos.name,

@@ -1,20 +1,24 @@
-// qkv is the rotation's layout without its heads, and with every head in its last dimension.
+// split_qkv: cuts qkv into q, k and v, and normalises and rotates q and k. qkv has the rotation's
+// layout without the dimension of the heads, which all lie side by side in its last.
 #include <algorithm>
 
-#include "custom_ops/ops/norm.h"
+#include "custom_ops/ops/rotating_op.h"
 
 namespace fused_rope {
 namespace {
 
-class SplitQkv : public NormOp {
+class SplitQkv : public RotatingOp {
  public:
   Attributes DeclareAttributes() override {
-    const Attributes own = {{"packing", &packing_},
-                            {"normalised", &norm_.normalised},
+    const Attributes own = {{"eps", &eps_},
+                            {"scale", &scale_},
+                            {"out_dtype", &out_dtype_name_},
+                            {"packing", &packing_},
+                            {"normalised", &normalised_},
                             {"num_heads", &heads_},
                             {"num_kv_heads", &kv_heads_},
                             {"head_dim", &head_dim_}};
-    return Joined(Joined(NormOp::DeclareAttributes(), own), rotation_.Declare());
+    return Joined(own, rotation_.Declare());
   }
 
   void CheckShapes(const Inputs& inputs) const override {
@@ -23,15 +27,13 @@ class SplitQkv : public NormOp {
     Require(qkv.rank() == rank && MayEqual(qkv[-1], Width() / ShardsOf(qkv)), "qkv must have ",
             rank, " dimensions, the last of (num_heads + 2 * num_kv_heads) * head_dim = ", Width(),
             ", got shape ", qkv, ". A plain tensor under fleet takes its own rank's head counts.");
-    for (size_t i = 0; i < Weights(); ++i) {
-      const int64_t heads = ShapesOfParts(qkv)[PartOfWeight(i)][rotation_.layout.heads];
-      CheckWeightShape(inputs[1 + i], heads, head_dim_);
-    }
+    CheckWeightShapes(inputs, heads_ / ShardsOf(qkv), kv_heads_ / ShardsOf(qkv), head_dim_);
     rotation_.CheckShapes({"qkv", true, ShapesOfParts(qkv)[0], inputs[0].dtype}, AnglesIn(inputs));
   }
 
   void CheckDTypes(const Inputs& inputs) const override {
-    NormOp::CheckDTypes(inputs);
+    RequireUpToFloat32(inputs[0]);
+    CheckWeightDTypes(inputs);
     CheckAngleDTypes(inputs[0], AnglesIn(inputs), /*ids_may_be_real=*/true);
   }
 
@@ -39,7 +41,8 @@ class SplitQkv : public NormOp {
     return ShapesOfParts(inputs[0].shape);
   }
 
-  // What is normalised is never sharded, so qkv's last dimension may be only in whole groups.
+  // What is normalised together is never sharded, so qkv's last dimension is cut only between
+  // groups.
   Alignment Align(const Inputs& inputs) const override {
     const Shape &qkv = inputs[0].shape, q = ShapesOfParts(qkv)[0];
     const AngleInputs<Input> angles = AnglesIn(inputs);
@@ -56,12 +59,9 @@ class SplitQkv : public NormOp {
     return alignment;
   }
 
- protected:
-  Normalisation norm_;  // But for its eps, which is NormOp's.
-
  private:
   void Parse() override {
-    NormOp::Parse();
+    RotatingOp::Parse();
     rotation_.Parse();
     may_be_shard_ = packing_ == "grouped_shards";
     is_grouped_ = may_be_shard_ || packing_ == "grouped";
@@ -75,14 +75,9 @@ class SplitQkv : public NormOp {
             heads_);
     Require(head_dim_ >= 2 && head_dim_ <= kMaxNormWidth, "head_dim must be from 2 to ",
             kMaxNormWidth, ", got ", head_dim_);
-    Require(norm_.normalised.size() == Weights(), "normalised must name a part for each weight");
-    norm_.Parse();
   }
 
-  std::string InputName(size_t i) const override {
-    return i >= 1 && i <= Weights() ? norm_.NameOf(i - 1) : Op::InputName(i);
-  }
-  int PartOfWeight(size_t weight) const override { return norm_.PartOf(weight); }
+  size_t FirstWeight() const override { return 1; }
 
   template <typename T>
   AngleInputs<T> AnglesIn(const std::vector<T>& inputs) const {
@@ -92,7 +87,7 @@ class SplitQkv : public NormOp {
 
   int64_t Width() const { return (heads_ + int64_t{2} * kv_heads_) * head_dim_; }
 
-  // Into how many equal shards the groups must have been cut, for qkv to be one.
+  // If qkv is one of several equal shards of whole groups, how many those are. Else 1.
   int64_t ShardsOf(const Shape& qkv) const {
     if (!may_be_shard_ || qkv[-1] <= 0 || Width() % qkv[-1] != 0) return 1;
     return kv_heads_ % (Width() / qkv[-1]) == 0 ? Width() / qkv[-1] : 1;
@@ -109,46 +104,37 @@ class SplitQkv : public NormOp {
     return {with_heads(heads_), k, k};
   }
 
-  // Which of qkv's dimensions an output's is.
+  // The dimension of qkv that runs along this one of the outputs.
   int PackedDim(int dim) const { return dim > rotation_.layout.heads ? dim - 1 : dim; }
 
-  NormRotateParams Plan(const Tensors& inputs) const override {
-    const Tensor& qkv = inputs[0];
+  Work RotationOf(const Tensors& inputs, const Tensors& y,
+                  const Tensors& x_gradients) const override {
     const Layout& layout = rotation_.layout;
-    const Shapes outputs = ShapesOfParts({qkv.dims()});
-    const AngleInputs<Tensor> angles = AnglesIn(inputs);
-    NormRotateParams params{};
-    params.batch = layout.BatchOf(outputs[0]);
-    params.seq = outputs[0][layout.seq];
-    params.head_dim = head_dim_;
-    params.weight_offset = norm_.weight_offset;
-    params.pairing = rotation_.pairing;
-    params.rotary_start = rotation_.rotary_start;
-    params.rotary_dim = rotation_.WidthOf(head_dim_, angles);
-    params.angles = rotation_.AnglesOf(qkv.dtype(), params.rotary_dim, angles);
-
-    const int64_t groups = is_grouped_ ? outputs[1][layout.heads] : 1;
-    const auto x_stride = [&](int dim) { return dim < 0 ? 0 : StrideOf(qkv, PackedDim(dim)); };
-    int64_t x_start = 0;
+    const Walk packed{PackedDim(layout.batch), PackedDim(layout.seq), kNoDim};
+    const int64_t groups = is_grouped_ ? y[1].dims()[layout.heads] : 1;
+    int64_t start = 0;  // Of a part's heads in each group.
+    const auto heads_in = [&](const Tensor& qkv) {
+      View view{ElementOf(qkv, start), packed.ViewOf(qkv).strides};
+      view.strides.head = head_dim_;
+      view.strides.group = Shape{qkv.dims()}[-1] / groups;
+      return view;
+    };
+    Work work = rotation_.WorkOf(inputs[0], {y[0].dims()}, AnglesIn(inputs));
     for (int i = 0; i < kMaxParts; ++i) {
-      Part& part = params.parts[i];
-      const common::DDim y = common::stride(outputs[i].dims);
-      part.heads = outputs[i][layout.heads];
+      Part& part = work.parts[i];
+      part =
+          Part::Of(heads_in(inputs[0]), layout.ViewOf(y[i]), y[i].dims()[layout.heads], head_dim_);
       part.heads_per_group = part.heads / groups;
-      part.width = head_dim_;
-      part.x = ElementOf(qkv, x_start);
-      part.x_strides = {x_stride(layout.batch), x_stride(layout.seq),
-                        Shape{qkv.dims()}[-1] / groups, head_dim_};
-      part.y.strides = {layout.batch < 0 ? 0 : y[layout.batch], y[layout.seq],
-                        y[layout.heads] * part.heads_per_group, y[layout.heads]};
+      part.y.strides.group = part.y.strides.head * part.heads_per_group;
       part.rotates = i < 2;
-      x_start += int64_t{part.heads_per_group} * head_dim_;
+      if (!x_gradients.empty()) part.x_gradient = heads_in(x_gradients[0]);
+      start += int64_t{part.heads_per_group} * head_dim_;
     }
-    return params;
+    return work;
   }
 
-  // "concat", "grouped", or "grouped_shards" where qkv is distributed. Only with the last may the
-  // kernel get a whole fraction of the groups. Otherwise so narrow a qkv is a mistake.
+  // "concat", "grouped", or "grouped_shards" where qkv is distributed. Only with the last may qkv
+  // hold fewer groups than the head counts say.
   std::string packing_ = "concat";
   int heads_ = 0;
   int kv_heads_ = 0;
@@ -163,15 +149,13 @@ class SplitQkv : public NormOp {
 class SplitQkvWithOffset : public SplitQkv {
  public:
   Attributes DeclareAttributes() override {
-    return Joined(SplitQkv::DeclareAttributes(), {{"weight_offset", &norm_.weight_offset}});
+    return Joined(SplitQkv::DeclareAttributes(), {{"weight_offset", &weight_offset_}});
   }
 };
 
 Schema SchemaOf(int weights, const std::string& name = "fused_rope_split_qkv_") {
-  return {name + std::to_string(weights),
-          NormOp::Variables("qkv", weights),
-          {"frequencies" + kOptional, "position_ids" + kOptional},
-          {"q", "k", "v"}};
+  const Names angles{"frequencies" + kOptional, "position_ids" + kOptional};
+  return WithWeights(weights, {name, {"qkv"}, angles, {"q", "k", "v"}});
 }
 
 [[maybe_unused]] const bool kDefined[] = {

@@ -165,7 +165,7 @@ void BindSchema(py::module_& module) {
       .def_property_readonly("is_in_place", has(kInPlace))
       .def_property_readonly("has_16_bit_name", Has16BitName)
       .def_property_readonly("attributes", [](const Schema& schema) {
-        return py::list(StoredAttributesOf(*schema.make()));
+        return py::list(StoredAttributesOf(*Op::Blank(schema)));
       });
   module.def("schemas", Schemas, py::return_value_policy::reference);
 }

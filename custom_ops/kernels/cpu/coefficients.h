@@ -2,52 +2,24 @@
 // out[i] = x[i] * own[i] + x[the other element of i's pair] * partner[i].
 #pragma once
 
-#include <cmath>
 #include <vector>
 
-#include "custom_ops/kernels/angles.h"
 #include "custom_ops/kernels/cpu/elements.h"
+#include "custom_ops/kernels/work.h"
 
 namespace fused_rope::cpu {
 
-using UnitStep = std::integral_constant<int64_t, 1>;  // Known when compiling, so loops vectorise.
-
 // Tokens are numbered in the order of memory.
-template <typename Params>
-Token TokenAt(const Params& params, uint32_t index) {
-  const uint32_t batch = params.batch, seq = params.seq;
-  return params.SeqIsOutermost() ? Token{index % batch, index / batch}
-                                 : Token{index / seq, index % seq};
+inline Token TokenAt(const Work& work, uint32_t index) {
+  const uint32_t batch = work.batch, seq = work.seq;
+  return work.SeqIsOutermost() ? Token{index % batch, index / batch}
+                               : Token{index / seq, index % seq};
 }
 
 // In radians per position: [axes, pairs]. Empty when the angles come from tables.
-inline std::vector<double> FrequenciesOf(const Angles& angles, int pairs) {
-  if (angles.ReadsTables()) return {};
-  if (angles.source == AngleSource::kFrequencies) {
-    return {angles.frequencies, angles.frequencies + int64_t{angles.positions.axes} * pairs};
-  }
-  std::vector<double> frequencies(pairs);
-  for (int i = 0; i < pairs; ++i) frequencies[i] = std::exp2(i * angles.log2_ratio);
-  return frequencies;
-}
+std::vector<double> FrequenciesOf(const Work& work);
 
-// Taylor series of the half angle, then doubling. Unlike libm's sincos, this vectorises.
-template <typename Real>
-void CosSin(double radians, double amplitude, Real& cos, Real& sin) {
-  constexpr int kTerms = sizeof(Real) == sizeof(float) ? 7 : 11;  // To Real's precision at pi / 2.
-  const double turns = radians * kTurnsPerRadian;
-  const double x = M_PI * (turns - std::rint(turns));
-  double half_cos = 1, half_sin = 1;
-#pragma GCC unroll 16
-  for (int n = 2 * kTerms; n > 0; n -= 2) {
-    half_cos = 1 - half_cos * (x * x * (1.0 / (n * (n - 1))));
-    half_sin = 1 - half_sin * (x * x * (1.0 / (n * (n + 1))));
-  }
-  half_sin *= x;
-  cos = amplitude * (1 - 2 * half_sin * half_sin);
-  sin = amplitude * 2 * half_sin * half_cos;
-}
-
+// Where a pair's two elements, a and b, lie in the window.
 template <Pairing kPairing>
 struct PairLayout {
   static int64_t A(int64_t pair) { return kPairing == Pairing::kHalf ? pair : 2 * pair; }
@@ -56,49 +28,37 @@ struct PairLayout {
   }
 };
 
-// T is the data's type. One object serves one thread.
-template <typename T, Pairing kPairing>
+// Real is the type of the arithmetic. One object serves one thread.
+template <typename Real>
 class Coefficients {
  public:
-  using Real = RealFor<T>;
-  using Layout = PairLayout<kPairing>;
+  Coefficients(const Work& work, const std::vector<double>& frequencies, bool transposed);
 
-  Coefficients(const Angles& angles, const std::vector<double>& frequencies, int pairs)
-      : angles_(angles),
-        frequencies_(frequencies),
-        pairs_(pairs),
-        radians_(pairs),
-        own_(2 * pairs),
-        partner_(2 * pairs) {}
-
-  void MoveTo(Token token, bool transposed) {
-    if (angles_.source == AngleSource::kCosSin) {
-      Read(angles_.cos, token, own_.data());
-      Read(angles_.sin, token, partner_.data());
-    } else if (angles_.source == AngleSource::kRadians) {
-      Read(angles_.radians, token, own_.data());
-      for (int i = 0; i < 2 * pairs_; ++i) CosSin(own_[i], 1, own_[i], partner_[i]);
-    } else {
-      Compute(token);
-    }
-    for (int i = 0; i < pairs_; ++i) {
-      Real &a = partner_[Layout::A(i)], &b = partner_[Layout::B(i, pairs_)];
-      angles_.negates_sin ? b = -b : a = -a;
-      if (transposed) std::swap(a, b);
-    }
-  }
+  // Computes the factors of this token.
+  void MoveTo(Token token);
 
   const Real* own() const { return own_.data(); }
   const Real* partner() const { return partner_.data(); }
 
-  // `in` and `out` point at the window, and may be the same.
-  // Their pairs may lie otherwise than those of the factors, but then they must not be the same.
-  template <Pairing kIn = kPairing, Pairing kOut = kPairing, typename Element, typename Step>
-  void Apply(const Element* in, Step in_step, Element* out, Step out_step) const {
+  // Rotates a window whose elements lie a step apart. `in` may be `out`, unless from_adjacent.
+  template <typename T, typename Step = UnitStep>
+  void Apply(const T* in, T* out, Step in_step = {}, Step out_step = {}) const {
+    constexpr Pairing kHalf = Pairing::kHalf, kAdjacent = Pairing::kAdjacent;
+    if (pairing_ == kAdjacent) return Turn<kAdjacent>(in, out, in_step, out_step);
+    if (!from_adjacent_) return Turn<kHalf>(in, out, in_step, out_step);
+    transposed_ ? Turn<kHalf, kHalf, kAdjacent>(in, out, in_step, out_step)
+                : Turn<kHalf, kAdjacent, kHalf>(in, out, in_step, out_step);
+  }
+
+ private:
+  // The factors, `in` and `out` each have their pairs in the order of their own Pairing.
+  template <Pairing kFactors, Pairing kIn = kFactors, Pairing kOut = kFactors, typename T,
+            typename Step>
+  void Turn(const T* in, T* out, Step in_step, Step out_step) const {
     const Real *own = own_.data(), *partner = partner_.data();
 #pragma GCC ivdep  // Also in place, a pair depends on no other.
     for (int64_t pair = 0, pairs = pairs_; pair < pairs; ++pair) {
-      const int64_t i = Layout::A(pair), j = Layout::B(pair, pairs);
+      const int64_t i = PairLayout<kFactors>::A(pair), j = PairLayout<kFactors>::B(pair, pairs);
       const auto a = static_cast<Real>(in[PairLayout<kIn>::A(pair) * in_step]);
       const auto b = static_cast<Real>(in[PairLayout<kIn>::B(pair, pairs) * in_step]);
       Assign(out[PairLayout<kOut>::A(pair) * out_step], a * own[i] + b * partner[i]);
@@ -106,57 +66,18 @@ class Coefficients {
     }
   }
 
-  // From one contiguous window to another, with RotateParams::from_adjacent.
-  void Apply(const Real* in, Real* out, bool from_adjacent, bool transposed) const {
-    if (!from_adjacent) return Apply(in, UnitStep{}, out, UnitStep{});
-    transposed ? Apply<kPairing, Pairing::kAdjacent>(in, UnitStep{}, out, UnitStep{})
-               : Apply<Pairing::kAdjacent, kPairing>(in, UnitStep{}, out, UnitStep{});
-  }
-
- private:
-  void Read(const Table& table, Token token, Real* to) const {
-    const int64_t offset = table.RowOffset(token, angles_.positions.At(token));
-    const auto widen = [&](const auto* row) {
-      const auto each = [&](auto step) {
-        if (angles_.per_pair) {
-          for (int i = 0; i < pairs_; ++i) {
-            to[Layout::A(i)] = to[Layout::B(i, pairs_)] = static_cast<Real>(row[i * step]);
-          }
-        } else {
-          for (int i = 0; i < 2 * pairs_; ++i) to[i] = static_cast<Real>(row[i * step]);
-        }
-      };
-      table.column_stride == 1 ? each(UnitStep{}) : each(table.column_stride);
-    };
-    if (angles_.tables_are_wide) {
-      widen(static_cast<const Real*>(table.data) + offset);
-    } else {
-      widen(static_cast<const T*>(table.data) + offset);
-    }
-  }
-
-  void Compute(Token token) {
-    double* const radians = radians_.data();
-    for (int axis = 0; axis < angles_.positions.axes; ++axis) {
-      const double position = angles_.positions.RealAt(token, axis);
-      const double* frequencies = frequencies_.data() + int64_t{axis} * pairs_;
-      for (int i = 0; i < pairs_; ++i) {
-        radians[i] = (axis == 0 ? 0 : radians[i]) + position * frequencies[i];
-      }
-    }
-    Real *const cos = own_.data(), *const sin = partner_.data();
-    const double amplitude = angles_.amplitude;
-#pragma GCC ivdep
-    for (int64_t i = 0, pairs = pairs_; i < pairs; ++i) {
-      Real pair_cos, pair_sin;
-      CosSin(radians[i], amplitude, pair_cos, pair_sin);
-      cos[Layout::A(i)] = cos[Layout::B(i, pairs)] = pair_cos;
-      sin[Layout::A(i)] = sin[Layout::B(i, pairs)] = pair_sin;
-    }
-  }
+  template <typename Layout>
+  void Fill(Token token);
+  template <typename Layout>
+  void ReadRow(const Table& table, Token token, Real* to) const;
+  template <typename Layout>
+  void ComputeCosSin(Token token);
 
   const Angles& angles_;
   const std::vector<double>& frequencies_;
+  const DType table_dtype_;
+  const Pairing pairing_;
+  const bool from_adjacent_, transposed_;
   const int pairs_;
   std::vector<double> radians_;
   std::vector<Real> own_, partner_;

@@ -72,6 +72,14 @@ struct Float8 {
   }
 };
 
+using UnitStep = std::integral_constant<int64_t, 1>;  // Known when compiling, so loops vectorise.
+
+// Calls `body` with the stride of some elements, as a UnitStep if it is 1.
+template <typename Body>
+void WithStep(int64_t step, const Body& body) {
+  step == 1 ? body(UnitStep{}) : body(step);
+}
+
 // `to = T(value)`, but field by field: GCC does not vectorise the copy of a struct.
 template <typename T>
 void Assign(T& to, RealFor<T> value) {

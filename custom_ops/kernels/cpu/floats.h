@@ -11,57 +11,55 @@ namespace fused_rope::cpu {
 
 using Floats = std::vector<float>;
 
-// Folds term(0) to term(count - 1) in a fixed number of lanes, so that it vectorises and gives the
-// same bits on every CPU.
+// Folds term(0) to term(count - 1) into a fixed number of partial results, and then those. So it
+// vectorises, and gives the same bits on every CPU.
 template <typename Term, typename Combine>
 float Reduce(size_t count, float identity, const Term& term, const Combine& combine) {
-  constexpr size_t kLanes = 32;
-  std::array<float, kLanes> lanes;
-  lanes.fill(identity);
+  constexpr size_t kPartials = 32;
+  std::array<float, kPartials> partial;
+  partial.fill(identity);
   size_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
+  for (; i + kPartials <= count; i += kPartials) {
 #pragma GCC unroll 1  // Unrolled first, it would no longer be a loop to vectorise.
-    for (size_t lane = 0; lane < kLanes; ++lane) lanes[lane] = combine(lanes[lane], term(i + lane));
+    for (size_t j = 0; j < kPartials; ++j) partial[j] = combine(partial[j], term(i + j));
   }
-  for (; i < count; ++i) lanes[i % kLanes] = combine(lanes[i % kLanes], term(i));
-  for (size_t half = kLanes / 2; half > 0; half /= 2) {
-    for (size_t lane = 0; lane < half; ++lane)
-      lanes[lane] = combine(lanes[lane], lanes[half + lane]);
+  for (; i < count; ++i) partial[i % kPartials] = combine(partial[i % kPartials], term(i));
+  for (size_t half = kPartials / 2; half > 0; half /= 2) {
+    for (size_t j = 0; j < half; ++j) partial[j] = combine(partial[j], partial[half + j]);
   }
-  return lanes[0];
+  return partial[0];
 }
 
-inline float SumOfProducts(const Floats& a, const Floats& b) {
-  return Reduce(a.size(), 0, [&](size_t i) { return a[i] * b[i]; }, std::plus{});
+inline float SumOfProducts(const float* a, const float* b, size_t count) {
+  return Reduce(count, 0, [&](size_t i) { return a[i] * b[i]; }, std::plus{});
 }
 
-// `step` is the stride of the elements. The loops for a step of 1 vectorise.
+// Reads `count` elements of this dtype, which start at `offset` and lie `step` apart. Only these
+// loops know the dtype, so that the rest of a kernel is compiled once.
+inline void Widen(DType dtype, const void* from, int64_t offset, float* to, int64_t count,
+                  int64_t step = 1) {
+  DispatchUpToFloat32<Float16, BFloat16>(dtype, [&](auto tag) {
+    const auto* elements = static_cast<const typename decltype(tag)::Type*>(from) + offset;
+    WithStep(step, [&](auto by) {
+      for (int64_t i = 0; i < count; ++i) to[i] = static_cast<float>(elements[i * by]);
+    });
+  });
+}
+
+// These write such elements.
 template <typename T>
-void WidenStrided(const void* from, int64_t offset, int64_t step, float* to, int64_t count) {
-  const T* elements = static_cast<const T*>(from) + offset;
-  const auto each = [&](auto by) {
-    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<float>(elements[i * by]);
-  };
-  step == 1 ? each(std::integral_constant<int64_t, 1>{}) : each(step);
-}
-
-template <typename T>
-void NarrowStrided(const float* from, int64_t count, void* to, int64_t offset, int64_t step) {
+void NarrowTo(const float* from, int64_t count, void* to, int64_t offset, int64_t step) {
   T* elements = static_cast<T*>(to) + offset;
-  const auto each = [&](auto by) {
+  WithStep(step, [&](auto by) {
     for (int64_t i = 0; i < count; ++i) Assign(elements[i * by], from[i]);
-  };
-  step == 1 ? each(std::integral_constant<int64_t, 1>{}) : each(step);
+  });
 }
 
-template <typename T>
-void Widen(const void* from, int64_t offset, Floats& to) {
-  WidenStrided<T>(from, offset, 1, to.data(), to.size());
-}
-
-template <typename T>
-void Narrow(const Floats& from, void* to, int64_t offset) {
-  NarrowStrided<T>(from.data(), from.size(), to, offset, 1);
+inline void Narrow(DType dtype, const float* from, int64_t count, void* to, int64_t offset,
+                   int64_t step = 1) {
+  DispatchUpToFloat32<Float16, BFloat16>(dtype, [&](auto tag) {
+    NarrowTo<typename decltype(tag)::Type>(from, count, to, offset, step);
+  });
 }
 
 }  // namespace fused_rope::cpu

@@ -1,8 +1,16 @@
-// cuda/norm_rotate_backward.cu has the formulas of backward.
-#include "custom_ops/kernels/norm_rotate.h"
-
-#include <algorithm>
+// Each part's x and y are [batch, seq, heads, width]. A unit is what is normalised together: one
+// head, or all of a part's heads of one token. With r = 1 / sqrt(mean(x * x) + eps) over the unit:
+//
+//   y[i] = rotate(x * r * scale * weight)[i]
+//
+// In backward, with u = r * scale * (the transposed rotation of y's gradient):
+//
+//   x's gradient[i] = u[i] * weight[i] - x[i] * r * r * mean(u * weight * x)
+//   the weight's gradient[i] = the sum over all units of u[i] * x[i]
+//
+// Threads take ranges of tokens.
 #include <array>
+#include <cmath>
 
 #include "custom_ops/kernels/cpu/coefficients.h"
 #include "custom_ops/kernels/cpu/floats.h"
@@ -14,181 +22,184 @@ namespace {
 // Weight gradients are summed in this many runs of tokens, however many threads there are.
 constexpr int64_t kMaxRuns = 64;
 
-float MeanOfProducts(const Floats& a, const Floats& b) { return SumOfProducts(a, b) / a.size(); }
+// For each part with a weight, its gradient's sums over one run.
+using RunSums = std::array<float*, kWeightedParts>;
 
-// What is normalised together: one head, or all of a part's heads of one token.
+float MeanOfProducts(const float* a, const float* b, size_t size) {
+  return SumOfProducts(a, b, size) / size;
+}
+
+DType WeightDType(const Work& work, const Part& part) {
+  return part.weight_is_wide ? DType::kFloat32 : work.dtype;
+}
+
 struct Unit {
-  int which;
+  int which;  // Of the parts.
   const Part& part;
   Token token;
   int first_head;
   int heads;
+  size_t size;
+
+  int64_t OffsetOf(int head, const Strides& strides) const {
+    return strides.OfToken(token) + strides.OfHead(first_head + head, part.heads_per_group);
+  }
 };
 
 // One thread's work on a run of tokens.
-template <typename T, Pairing kPairing>
 class Worker {
  public:
-  Worker(const NormRotateParams& params, const std::vector<double>& frequencies)
-      : params_(params),
-        coefficients_(params.angles, frequencies, params.rotary_dim / 2),
-        window_(params.rotary_dim) {
+  Worker(const Work& work, const std::vector<double>& frequencies, bool is_backward)
+      : work_(work), coefficients_(work, frequencies, is_backward), window_(work.rotary_dim) {
+    size_t largest = 0;
     for (int i = 0; i < kMaxParts; ++i) {
-      const Part& part = params.parts[i];
-      weights_[i].assign(part.WeightSize(), 1);
+      const Part& part = work.parts[i];
+      Floats& weights = weights_[i] = Floats(part.NormSize(), 1);
+      largest = std::max(largest, weights.size());
       if (!part.weight) continue;
-      part.weight_is_wide ? Widen<float>(part.weight, 0, weights_[i])
-                          : Widen<T>(part.weight, 0, weights_[i]);
-      for (float& weight : weights_[i]) weight += params.weight_offset;
+      Widen(WeightDType(work, part), part.weight, 0, weights.data(), weights.size());
+      for (float& weight : weights) weight += work.weight_offset;
     }
+    x_ = Floats(largest);
+    if (is_backward) gradient_ = x_gradient_ = x_;
   }
 
   void Forward(int64_t begin, int64_t end) {
-    ForEachUnit(begin, end, false, [&](Unit unit, float inverse_rms) {
-      const Destination& y = unit.part.y;
-      if (y.is_paged) {
-        const int64_t slot = params_.paging.SlotOf(unit.token);
-        if (!params_.paging.Holds(slot)) return;
-        unit.token = params_.paging.RowOf(slot);
+    ForEachUnit(begin, end, [&](Unit unit, float inverse_rms) {
+      const Part& part = unit.part;
+      if (part.y_is_paged) {
+        const int64_t slot = work_.paging.SlotOf(unit.token);
+        if (!work_.paging.Holds(slot)) return;
+        unit.token = work_.paging.RowOf(slot);
       }
-      const float factor = unit.part.scale * inverse_rms;
-      for (size_t i = 0; i < x_.size(); ++i) x_[i] = x_[i] * factor * weights_[unit.which][i];
-      Rotate(unit, x_, false);
-      y.is_float8 ? Write<Float8>(unit, x_, y.data, y.strides)
-                  : Write<T>(unit, x_, y.data, y.strides);
+      const float factor = part.scale * inverse_rms;
+      for (size_t i = 0; i < unit.size; ++i) x_[i] = x_[i] * factor * weights_[unit.which][i];
+      Rotate(unit, x_);
+      Store(unit, x_, part.y, part.y_is_float8);
     });
   }
 
-  // Adds to `partials`.
-  void Backward(int64_t begin, int64_t end, float* partials) {
-    ForEachUnit(begin, end, true, [&](const Unit& unit, float inverse_rms) {
+  void Backward(int64_t begin, int64_t end, const RunSums& sums) {
+    ForEachUnit(begin, end, [&](const Unit& unit, float inverse_rms) {
       const Part& part = unit.part;
-      const size_t size = x_.size();
-      Read(unit, part.y.data, part.y.strides, u_);
-      Rotate(unit, u_, true);
+      Load(unit, part.y, gradient_);
+      Rotate(unit, gradient_);
       const float factor = part.scale * inverse_rms;
-      weighted_.resize(size);
-      for (size_t i = 0; i < size; ++i) weighted_[i] = factor * u_[i] * weights_[unit.which][i];
-      if (part.norm != Norm::kNone) {
-        const float along_x = MeanOfProducts(weighted_, x_) * inverse_rms * inverse_rms;
-        for (size_t i = 0; i < size; ++i) weighted_[i] -= along_x * x_[i];
+      const float *x = x_.data(), *gradient = gradient_.data();
+      float* const result = x_gradient_.data();
+      for (size_t i = 0; i < unit.size; ++i) {
+        result[i] = factor * gradient[i] * weights_[unit.which][i];
       }
-      Write<T>(unit, weighted_, part.x_gradient, part.x_gradient_strides);
+      if (part.norm != Norm::kNone) {
+        const float along_x = MeanOfProducts(result, x, unit.size) * inverse_rms * inverse_rms;
+        for (size_t i = 0; i < unit.size; ++i) result[i] -= along_x * x[i];
+      }
+      Store(unit, x_gradient_, part.x_gradient, false);
       if (!part.weight) return;
-      float* sums = partials + params_.PartialsStart(unit.which);
-      for (size_t i = 0; i < size; ++i) sums[i] += factor * u_[i] * x_[i];
+      for (size_t i = 0; i < unit.size; ++i) sums[unit.which][i] += factor * gradient[i] * x[i];
     });
   }
 
  private:
-  // Calls `body` with the unit in x_.
+  // Loads each unit into x_, and calls `body` with it and its r.
   template <typename Body>
-  void ForEachUnit(int64_t begin, int64_t end, bool transposed, Body&& body) {
+  void ForEachUnit(int64_t begin, int64_t end, Body&& body) {
     for (int64_t index = begin; index < end; ++index) {
-      const Token token = TokenAt(params_, index);
-      coefficients_.MoveTo(token, transposed);
+      const Token token = TokenAt(work_, index);
+      coefficients_.MoveTo(token);
       for (int which = 0; which < kMaxParts; ++which) {
-        const Part& part = params_.parts[which];
+        const Part& part = work_.parts[which];
         const int heads = part.norm == Norm::kAcrossHeads ? part.heads : 1;
         for (int head = 0; head < part.heads; head += heads) {
-          const Unit unit{which, part, token, head, heads};
-          Read(unit, part.x, part.x_strides, x_);
-          const bool normalises = part.norm != Norm::kNone;
-          body(unit, normalises ? 1 / std::sqrt(MeanOfProducts(x_, x_) + params_.eps) : 1);
+          const Unit unit{which, part, token, head, heads, weights_[which].size()};
+          Load(unit, part.x, x_);
+          body(unit, part.norm == Norm::kNone ? 1 : InverseRms(unit));
         }
       }
     }
   }
 
-  static int64_t OffsetOf(const Unit& unit, int head, const GroupedStrides& strides) {
-    return strides.OfToken(unit.token) +
-           strides.OfHead(unit.first_head + head, unit.part.heads_per_group);
+  float InverseRms(const Unit& unit) const {
+    return 1 / std::sqrt(MeanOfProducts(x_.data(), x_.data(), unit.size) + work_.eps);
   }
 
-  static void Read(const Unit& unit, const void* from, const GroupedStrides& strides, Floats& to) {
+  void Load(const Unit& unit, const View& from, Floats& to) const {
     const int width = unit.part.width;
-    to.resize(unit.heads * width);
     for (int i = 0; i < unit.heads; ++i) {
-      WidenStrided<T>(from, OffsetOf(unit, i, strides), strides.element, &to[i * width], width);
+      Widen(work_.dtype, from.data, unit.OffsetOf(i, from.strides), &to[i * width], width,
+            from.strides.element);
     }
   }
 
-  template <typename To>
-  static void Write(const Unit& unit, const Floats& from, void* to, const GroupedStrides& strides) {
-    const int width = unit.part.width;
-    for (int i = 0; i < unit.heads; ++i) {
-      NarrowStrided<To>(&from[i * width], width, to, OffsetOf(unit, i, strides), strides.element);
-    }
-  }
-
-  void Rotate(const Unit& unit, Floats& values, bool transposed) {
+  void Rotate(const Unit& unit, Floats& values) {
     for (int i = 0; unit.part.rotates && i < unit.heads; ++i) {
-      float* window = &values[i * params_.head_dim + params_.rotary_start];
-      const bool reorders = params_.from_adjacent;  // Which cannot be done in place.
+      float* window = &values[i * work_.head_dim + work_.rotary_start];
+      const bool reorders = work_.from_adjacent;  // That cannot be done in place.
       if (reorders) std::copy_n(window, window_.size(), window_.data());
-      coefficients_.Apply(reorders ? window_.data() : window, window, reorders, transposed);
+      coefficients_.Apply(reorders ? window_.data() : window, window);
     }
   }
 
-  const NormRotateParams& params_;
-  Coefficients<T, kPairing> coefficients_;
-  std::array<Floats, kMaxParts> weights_;
-  Floats x_, u_, weighted_, window_;
+  void Store(const Unit& unit, const Floats& from, const View& to, bool as_float8) const {
+    const int width = unit.part.width;
+    for (int i = 0; i < unit.heads; ++i) {
+      const int64_t offset = unit.OffsetOf(i, to.strides), step = to.strides.element;
+      as_float8 ? NarrowTo<Float8>(&from[i * width], width, to.data, offset, step)
+                : Narrow(work_.dtype, &from[i * width], width, to.data, offset, step);
+    }
+  }
+
+  const Work& work_;
+  Coefficients<float> coefficients_;
+  std::array<Floats, kMaxParts> weights_;  // Ones where a part has none.
+  Floats x_, gradient_, x_gradient_, window_;
 };
 
-// Calls `body` with the TypeTags of the data and of its Worker.
-template <typename Body>
-void WithWorker(const NormRotateParams& params, Body&& body) {
-  DispatchUpToFloat32<Float16, BFloat16>(params.dtype, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    params.pairing == Pairing::kHalf ? body(tag, TypeTag<Worker<T, Pairing::kHalf>>{})
-                                     : body(tag, TypeTag<Worker<T, Pairing::kAdjacent>>{});
-  });
-}
-
-int64_t TokenBytes(const NormRotateParams& params) {
+int64_t TokenBytes(const Work& work) {
   int64_t elements = 0;
-  for (const Part& part : params.parts) elements += int64_t{part.heads} * part.width;
+  for (const Part& part : work.parts) elements += int64_t{part.heads} * part.width;
   return elements * sizeof(float);
 }
 
 }  // namespace
 
-void NormRotate(const NormRotateParams& params) {
-  const std::vector<double> frequencies = FrequenciesOf(params.angles, params.rotary_dim / 2);
-  WithWorker(params, [&](auto, auto worker) {
-    ParallelFor(params.batch * params.seq, TokenBytes(params), [&](int64_t begin, int64_t end) {
-      typename decltype(worker)::Type(params, frequencies).Forward(begin, end);
-    });
+void NormRotate(const Work& work) {
+  const std::vector<double> frequencies = FrequenciesOf(work);
+  ParallelFor(work.batch * work.seq, TokenBytes(work), [&](int64_t begin, int64_t end) {
+    Worker(work, frequencies, /*is_backward=*/false).Forward(begin, end);
   });
 }
 
-void NormRotateBackward(const NormRotateParams& params, const Scratch& scratch) {
-  const std::vector<double> frequencies = FrequenciesOf(params.angles, params.rotary_dim / 2);
-  const int64_t tokens = params.batch * params.seq, runs = std::min(tokens, kMaxRuns);
-  const int64_t run_size = params.HasWeights() ? params.PartialsSize() : 0;
-  float* partials = scratch(runs * run_size);
+void NormRotateBackward(const Work& work, const Scratch& scratch) {
+  const std::vector<double> frequencies = FrequenciesOf(work);
+  const int64_t tokens = work.batch * work.seq, runs = std::min(tokens, kMaxRuns);
+
+  // Each run gets sums of its own, with those of both weights side by side.
+  const auto size_of = [](const Part& part) { return part.weight ? part.NormSize() : 0; };
+  const int64_t first_size = size_of(work.parts[0]), run_size = first_size + size_of(work.parts[1]);
+  float* const partials = scratch(runs * run_size);
   std::fill_n(partials, runs * run_size, 0);
-  WithWorker(params, [&](auto data, auto worker_type) {
-    ParallelFor(runs, tokens / runs * TokenBytes(params), [&](int64_t begin, int64_t end) {
-      typename decltype(worker_type)::Type worker(params, frequencies);
-      for (int64_t run = begin; run < end; ++run) {
-        worker.Backward(tokens * run / runs, tokens * (run + 1) / runs, partials + run * run_size);
-      }
-    });
-    for (int which = 0; which < kWeightedParts; ++which) {
-      const Part& part = params.parts[which];
-      if (!part.weight) continue;
-      Floats sum(part.WeightSize());
-      for (int64_t run = 0; run < runs; ++run) {
-        const float* partial = partials + run * run_size + params.PartialsStart(which);
-        for (size_t i = 0; i < sum.size(); ++i) sum[i] += partial[i];
-      }
-      using T = typename decltype(data)::Type;
-      part.weight_is_wide ? Narrow<float>(sum, part.weight_gradient, 0)
-                          : Narrow<T>(sum, part.weight_gradient, 0);
+  const auto sums_of = [&](int64_t run) {
+    return RunSums{partials + run * run_size, partials + run * run_size + first_size};
+  };
+  ParallelFor(runs, tokens / runs * TokenBytes(work), [&](int64_t begin, int64_t end) {
+    Worker worker(work, frequencies, /*is_backward=*/true);
+    for (int64_t run = begin; run < end; ++run) {
+      worker.Backward(tokens * run / runs, tokens * (run + 1) / runs, sums_of(run));
     }
   });
+
+  // Add up the runs, in order.
+  for (int which = 0; which < kWeightedParts; ++which) {
+    const Part& part = work.parts[which];
+    if (!part.weight) continue;
+    Floats sum(part.NormSize());
+    for (int64_t run = 0; run < runs; ++run) {
+      const float* partial = sums_of(run)[which];
+      for (size_t i = 0; i < sum.size(); ++i) sum[i] += partial[i];
+    }
+    Narrow(WeightDType(work, part), sum.data(), sum.size(), part.weight_gradient, 0);
+  }
 }
 
 }  // namespace fused_rope::cpu

@@ -1,7 +1,10 @@
-#include "custom_ops/kernels/rotate.h"
-
+// x and y are [batch, seq, heads, head_dim] with any strides. For element i of the window, whose
+// pair's other element is j:
+//
+//   y[b, s, h, i] = x[b, s, h, i] * own[b, s, i] + x[b, s, h, j] * partner[b, s, i]
+//
+// The elements outside the window are copied. Threads take ranges of tokens.
 #include "custom_ops/kernels/cpu/coefficients.h"
-#include "custom_ops/kernels/cpu/elements.h"
 #include "custom_ops/kernels/cpu/runtime.h"
 #include "custom_ops/kernels/cpu/word_rotation.h"
 
@@ -9,88 +12,61 @@ namespace fused_rope::cpu {
 namespace {
 
 template <typename T, typename Rotation, typename Step>
-void RotateHead(const RotateParams& params, const Rotation& rotation, const T* in, Step in_step,
-                T* out, Step out_step) {
-  const int64_t start = params.rotary_start;
-  rotation.Apply(in + start * in_step, in_step, out + start * out_step, out_step);
-  if (params.in_place || params.rotary_dim == params.head_dim) return;
-  const auto copy = [&](int64_t begin, int64_t end) {
-    for (int64_t i = begin; i < end; ++i) out[i * out_step] = in[i * in_step];
-  };
-  copy(0, start);
-  copy(start + params.rotary_dim, params.head_dim);
+void RotateHeads(const Work& work, const Part& part, Token token, const Rotation& rotation,
+                 Step x_step, Step y_step) {
+  const int64_t start = work.rotary_start;
+  for (int head = 0; head < part.heads; ++head) {
+    const T* x = static_cast<const T*>(part.x.data) + part.x.strides.Offset(token, head);
+    T* y = static_cast<T*>(part.y.data) + part.y.strides.Offset(token, head);
+    rotation.Apply(x + start * x_step, y + start * y_step, x_step, y_step);
+    if (work.in_place || work.rotary_dim == work.head_dim) continue;
+    const auto copy = [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) y[i * y_step] = x[i * x_step];
+    };
+    copy(0, start);
+    copy(start + work.rotary_dim, work.head_dim);
+  }
 }
 
-// From adjacent pairs to halves or, transposed, back.
-template <typename T>
-struct Reordering {
-  const Coefficients<T, Pairing::kHalf>& coefficients;
-  bool transposed;
-
-  template <typename Step>
-  void Apply(const T* in, Step in_step, T* out, Step out_step) const {
-    constexpr Pairing kHalf = Pairing::kHalf, kAdjacent = Pairing::kAdjacent;
-    transposed ? coefficients.template Apply<kHalf, kAdjacent>(in, in_step, out, out_step)
-               : coefficients.template Apply<kAdjacent, kHalf>(in, in_step, out, out_step);
-  }
-};
-
-// `contiguous` rotates the heads whose elements are, and `strided` the others.
+// `contiguous` rotates the heads whose elements lie side by side, and `strided` the others.
 template <typename T, typename Strided, typename Contiguous>
-void RotateToken(const RotateParams& params, const Strided& strided, const Contiguous& contiguous,
-                 Token token) {
-  for (const Operand& operand : params.operands) {
-    const int64_t in_step = operand.in_strides.element, out_step = operand.out_strides.element;
-    for (int head = 0; head < operand.heads; ++head) {
-      const T* in = static_cast<const T*>(operand.in) + operand.in_strides.Offset(token, head);
-      T* out = static_cast<T*>(operand.out) + operand.out_strides.Offset(token, head);
-      if (in_step == 1 && out_step == 1) {
-        RotateHead(params, contiguous, in, UnitStep{}, out, UnitStep{});
-      } else {
-        RotateHead(params, strided, in, in_step, out, out_step);
-      }
-    }
+void RotateToken(const Work& work, Token token, const Strided& strided,
+                 const Contiguous& contiguous) {
+  for (const Part& part : work.parts) {
+    const int64_t x_step = part.x.strides.element, y_step = part.y.strides.element;
+    x_step == 1 && y_step == 1
+        ? RotateHeads<T>(work, part, token, contiguous, UnitStep{}, UnitStep{})
+        : RotateHeads<T>(work, part, token, strided, x_step, y_step);
   }
 }
 
-template <typename T, Pairing kPairing>
-void RotateAll(const RotateParams& params) {
-  const int pairs = params.rotary_dim / 2;
-  const std::vector<double> frequencies = FrequenciesOf(params.angles, pairs);
-  const int64_t token_bytes = params.TokenBytes(sizeof(T));
-  ParallelFor(params.batch * params.seq, token_bytes, [&](int64_t begin, int64_t end) {
-    Coefficients<T, kPairing> coefficients(params.angles, frequencies, pairs);
-    WordRotation<kPairing> words(pairs);
+template <typename T>
+void RotateAll(const Work& work) {
+  const std::vector<double> frequencies = FrequenciesOf(work);
+  const int64_t token_bytes = work.Heads() * work.head_dim * sizeof(T);
+  ParallelFor(work.batch * work.seq, token_bytes, [&](int64_t begin, int64_t end) {
+    Coefficients<RealFor<T>> coefficients(work, frequencies, work.transposed);
+    WordRotation words(work);
     for (int64_t index = begin; index < end; ++index) {
-      const Token token = TokenAt(params, index);
-      coefficients.MoveTo(token, params.transposed);
-      if constexpr (kPairing == Pairing::kHalf) {
-        if (params.from_adjacent) {
-          const Reordering<T> reordering{coefficients, params.transposed};
-          RotateToken<T>(params, reordering, reordering, token);
-          continue;
-        }
-      }
+      const Token token = TokenAt(work, index);
+      coefficients.MoveTo(token);
       if constexpr (std::is_same_v<T, BFloat16>) {
-        if (words.Serves(pairs)) {
+        if (WordRotation::Serves(work)) {
           words.Take(coefficients);
-          RotateToken<T>(params, coefficients, words, token);
+          RotateToken<T>(work, token, coefficients, words);
           continue;
         }
       }
-      RotateToken<T>(params, coefficients, coefficients, token);
+      RotateToken<T>(work, token, coefficients, coefficients);
     }
   });
 }
 
 }  // namespace
 
-void Rotate(const RotateParams& params) {
-  DispatchDType<Float16, BFloat16>(params.dtype, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    params.pairing == Pairing::kHalf ? RotateAll<T, Pairing::kHalf>(params)
-                                     : RotateAll<T, Pairing::kAdjacent>(params);
-  });
+void Rotate(const Work& work) {
+  DispatchDType<Float16, BFloat16>(
+      work.dtype, [&](auto tag) { RotateAll<typename decltype(tag)::Type>(work); });
 }
 
 }  // namespace fused_rope::cpu

@@ -15,12 +15,12 @@
 namespace fused_rope::cpu {
 namespace {
 
-constexpr int kMaxDefaultThreads = 16;        // More do not draw more from memory.
-constexpr int64_t kBytesPerThread = 1 << 20;  // Several times the cost of starting one.
+constexpr int kMaxDefaultThreads = 16;        // More threads get no more bandwidth.
+constexpr int64_t kBytesPerThread = 1 << 20;  // It takes several times as long as a thread's start.
 constexpr int64_t kSmallCallBytes = 4 << 20;  // Below this, one core's caches beat a second core.
 constexpr int64_t kRangesPerThread = 16;
 
-// Empty if it is not set, as shells and container files often leave it.
+// Shells and container files often set a variable to nothing, so that counts as not set.
 std::string Environment(const char* name) {
   const char* text = std::getenv(name);
   return text ? text : "";
@@ -49,14 +49,14 @@ int ChooseThreads() {
   return std::min(CPU_COUNT(&allowed), kMaxDefaultThreads);
 }
 
-// Threads take its ranges as they come. The caller waits for the ranges and not for the threads: on
-// a busy machine, one may not even start until long after the others have done everything.
+// Each thread takes the next range that is left. The caller waits for the ranges and not for the
+// threads: on a busy machine, one may start only long after the others have done everything.
 class Job {
  public:
   Job(int64_t count, int64_t ranges, const RangeBody& body)
       : count_(count), ranges_(ranges), body_(body) {}
 
-  void Work() {
+  void TakeRanges() {
     for (int64_t i = next_++; i < ranges_; i = next_++) {
       Try([&] { body_(count_ * i / ranges_, count_ * (i + 1) / ranges_); });
       const std::lock_guard lock(mutex_);
@@ -115,9 +115,9 @@ void RunOnThreads(int64_t count, int64_t bytes_per_item, const RangeBody& body) 
   if (threads == 1) return body(0, count);
   const auto job = std::make_shared<Job>(count, std::min(count, threads * kRangesPerThread), body);
   job->Try([&] {
-    for (int64_t i = 1; i < threads; ++i) std::thread(&Job::Work, job).detach();
+    for (int64_t i = 1; i < threads; ++i) std::thread(&Job::TakeRanges, job).detach();
   });
-  job->Work();
+  job->TakeRanges();
   job->Await();
 }
 

@@ -19,25 +19,30 @@ void RunOnThreads(int64_t count, int64_t bytes_per_item, const RangeBody& body);
 
 // `flatten` inlines the whole body here, which compiles a copy of it for this instruction set.
 template <typename Body>
-__attribute__((flatten)) void RunBaseline(const Body& body, int64_t begin, int64_t end) {
-  body(begin, end);
+__attribute__((flatten, noinline)) void RunBaseline(const Body& body) {
+  body();
 }
 
 #ifdef __x86_64__
 template <typename Body>
-__attribute__((flatten, target("avx2"))) void RunAvx2(const Body& body, int64_t begin,
-                                                      int64_t end) {
-  body(begin, end);
+__attribute__((flatten, target("avx2"))) void RunAvx2(const Body& body) {
+  body();
 }
 #endif
+
+// Runs the copy of `body` for the best instruction set that this CPU has.
+template <typename Body>
+void RunVectorised(const Body& body) {
+#ifdef __x86_64__
+  if (UsesAvx2()) return RunAvx2(body);
+#endif
+  RunBaseline(body);
+}
 
 template <typename Body>
 void ParallelFor(int64_t count, int64_t bytes_per_item, const Body& body) {
   RunOnThreads(count, bytes_per_item, [&](int64_t begin, int64_t end) {
-#ifdef __x86_64__
-    if (UsesAvx2()) return RunAvx2(body, begin, end);
-#endif
-    RunBaseline(body, begin, end);
+    RunVectorised([&body, begin, end] { body(begin, end); });
   });
 }
 

@@ -1,3 +1,9 @@
+// The scores and the output are [batch, heads, queries, keys], and the mask broadcasts to that:
+//
+//   out[row, k] = dropout(exp(z[k] - max(z)) / sum(exp(z - max(z)))), z = scores[row] * scale +
+//   mask
+//
+// kernels/softmax.h has the formulas of backward. Threads take ranges of rows.
 #include "custom_ops/kernels/softmax.h"
 
 #include <algorithm>
@@ -9,7 +15,7 @@
 namespace fused_rope::cpu {
 namespace {
 
-// A mask with fewer rows has those that share one cut into runs, however many threads there are.
+// The mask's gradient is summed in at least this many runs of rows, however many threads there are.
 constexpr int64_t kMinRuns = 64;
 
 float Choose(bool condition, float if_true, float if_false) {
@@ -33,8 +39,11 @@ RowIndex RowAt(uint32_t number, RowIndex extents) {
           number % extents.query};
 }
 
+DType MaskDType(const SoftmaxParams& params) {
+  return params.mask.kind == MaskKind::kWide ? DType::kFloat32 : params.dtype;
+}
+
 // One thread's work, a row at a time.
-template <typename T>
 class Worker {
  public:
   Worker(const SoftmaxParams& params, uint64_t seed)
@@ -47,22 +56,23 @@ class Worker {
   void Forward(RowIndex row) {
     Normalise(row);
     Drop(row, values_);
-    Narrow<T>(values_, params_.out, StartOf(row));
+    Store(row);
   }
 
   // Also adds the gradient of the logits to `sums`, unless that is null.
   void Backward(RowIndex row, float* sums) {
     Normalise(row);
-    Widen<T>(params_.gradient, StartOf(row), others_);
+    Load(params_.gradient, row, others_);
     Drop(row, others_);
     for (size_t i = 0; i < values_.size(); ++i) {  // Infinity at a masked key would spoil the row.
       others_[i] = Choose(values_[i] == 0, 0, others_[i]);
     }
-    const float mean = SumOfProducts(values_, others_), scale = params_.scale;
+    const float mean = SumOfProducts(values_.data(), others_.data(), values_.size());
+    const float scale = params_.scale;
     for (size_t i = 0; i < values_.size(); ++i) values_[i] *= others_[i] - mean;
     for (size_t i = 0; sums && i < values_.size(); ++i) sums[i] += values_[i];
     for (float& value : values_) value *= scale;
-    Narrow<T>(values_, params_.out, StartOf(row));
+    Store(row);
   }
 
  private:
@@ -70,13 +80,20 @@ class Worker {
     return int64_t{RowNumber(row, params_.extents)} * params_.keys;
   }
 
+  void Load(const void* from, RowIndex row, Floats& to) const {
+    Widen(params_.dtype, from, StartOf(row), to.data(), to.size());
+  }
+  void Store(RowIndex row) const {
+    Narrow(params_.dtype, values_.data(), values_.size(), params_.out, StartOf(row));
+  }
+
   // Leaves the row's softmax in values_.
   void Normalise(RowIndex row) {
-    Widen<T>(params_.scores, StartOf(row), values_);
+    Load(params_.scores, row, values_);
     ReadMask(row);
     const float scale = params_.scale;
     for (size_t i = 0; i < values_.size(); ++i) values_[i] = values_[i] * scale + others_[i];
-    if (params_.mask.kind == MaskKind::kBoolean) {  // It hides even a NaN.
+    if (params_.mask.kind == MaskKind::kBoolean) {  // A masked key is hidden even if it is NaN.
       for (size_t i = 0; i < values_.size(); ++i) {
         values_[i] = Choose(others_[i] == 0, values_[i], -INFINITY);
       }
@@ -93,26 +110,17 @@ class Worker {
     for (float& each : values_) each *= inverse;
   }
 
-  // Into others_, as an additive mask.
+  // Leaves the row's mask in others_, as numbers to add. One of a single key holds for all keys.
   void ReadMask(RowIndex row) {
     const Mask& mask = params_.mask;
-    const auto read = [&](const auto* data, const auto& convert) {
-      data += mask.OffsetOf(row);
-      if (mask.keys == 1) return std::fill(others_.begin(), others_.end(), convert(*data));
-      for (size_t i = 0; i < others_.size(); ++i) others_[i] = convert(data[i]);
-    };
-    const auto widen = [](const auto& x) { return static_cast<float>(x); };
-    switch (mask.kind) {
-      case MaskKind::kNone:
-        return std::fill(others_.begin(), others_.end(), 0);
-      case MaskKind::kBoolean:
-        return read(static_cast<const uint8_t*>(mask.data),
-                    [](uint8_t keeps) { return Choose(keeps, 0, -INFINITY); });
-      case MaskKind::kAdditive:
-        return read(static_cast<const T*>(mask.data), widen);
-      case MaskKind::kWide:
-        return read(static_cast<const float*>(mask.data), widen);
+    if (mask.kind == MaskKind::kNone) return std::fill(others_.begin(), others_.end(), 0);
+    if (mask.kind == MaskKind::kBoolean) {
+      const uint8_t* keeps = static_cast<const uint8_t*>(mask.data) + mask.OffsetOf(row);
+      for (size_t i = 0; i < mask.keys; ++i) others_[i] = Choose(keeps[i], 0, -INFINITY);
+    } else {
+      Widen(MaskDType(params_), mask.data, mask.OffsetOf(row), others_.data(), mask.keys);
     }
+    if (mask.keys == 1) std::fill(others_.begin() + 1, others_.end(), others_[0]);
   }
 
   void Drop(RowIndex row, Floats& values) {
@@ -136,32 +144,34 @@ class Worker {
 
   const SoftmaxParams& params_;
   const uint64_t seed_;
-  Floats values_, others_;
-  std::vector<uint32_t> kept_;
+  Floats values_;
+  Floats others_;               // The row's mask, and in backward then the output's gradient.
+  std::vector<uint32_t> kept_;  // A bit for each key that dropout keeps.
 };
 
-template <typename T, typename Body>
+template <typename Body>
 void ForEachRow(const SoftmaxParams& params, uint64_t seed, const Body& body) {
   ParallelFor(params.extents.Product(), params.keys * sizeof(float),
               [&](int64_t begin, int64_t end) {
-                Worker<T> worker(params, seed);
+                Worker worker(params, seed);
                 for (int64_t row = begin; row < end; ++row)
                   body(worker, RowAt(row, params.extents));
               });
 }
 
 // A thread takes runs of rows that share a row of the mask, and so has their sums to itself.
-template <typename T>
 void BackwardWithMask(const SoftmaxParams& params, const Scratch& scratch) {
   const RowIndex sharing = params.Sharing();
   const int64_t mask_rows = params.mask.extents.Product(), sharers = sharing.Product();
   const int64_t keys = params.keys, runs = std::min(sharers, CeilDiv(kMinRuns, mask_rows));
-  const auto store = params.mask.kind == MaskKind::kWide ? Narrow<float> : Narrow<T>;
+  const auto store = [&](const Floats& sums, int64_t row) {
+    Narrow(MaskDType(params), sums.data(), keys, params.mask_gradient, row * keys);
+  };
   float* const partials = runs > 1 ? scratch(mask_rows * runs * keys) : nullptr;
 
   const int64_t run_bytes = sharers / runs * keys * sizeof(float);
   ParallelFor(mask_rows * runs, run_bytes, [&](int64_t begin, int64_t end) {
-    Worker<T> worker(params, *params.saved_seed);
+    Worker worker(params, *params.saved_seed);
     Floats sums;
     for (int64_t item = begin; item < end; ++item) {
       const RowIndex first = RowAt(item / runs, params.mask.extents);
@@ -170,8 +180,7 @@ void BackwardWithMask(const SoftmaxParams& params, const Scratch& scratch) {
       for (int64_t i = sharers * run / runs; i < sharers * (run + 1) / runs; ++i) {
         worker.Backward(first + RowAt(i, sharing), sums.data());
       }
-      partials ? Narrow<float>(sums, partials, item * keys)
-               : store(sums, params.mask_gradient, item * keys);
+      partials ? NarrowTo<float>(sums.data(), keys, partials, item * keys, 1) : store(sums, item);
     }
   });
   for (int64_t row = 0; partials && row < mask_rows; ++row) {
@@ -179,7 +188,7 @@ void BackwardWithMask(const SoftmaxParams& params, const Scratch& scratch) {
     for (int64_t item = row * runs; item < (row + 1) * runs; ++item) {
       for (int64_t i = 0; i < keys; ++i) sums[i] += partials[item * keys + i];
     }
-    store(sums, params.mask_gradient, row * keys);
+    store(sums, row);
   }
 }
 
@@ -187,19 +196,13 @@ void BackwardWithMask(const SoftmaxParams& params, const Scratch& scratch) {
 
 void Softmax(const SoftmaxParams& params) {
   if (params.saved_seed) *params.saved_seed = params.seed;
-  DispatchUpToFloat32<Float16, BFloat16>(params.dtype, [&](auto tag) {
-    ForEachRow<typename decltype(tag)::Type>(
-        params, params.seed, [](auto& worker, RowIndex row) { worker.Forward(row); });
-  });
+  ForEachRow(params, params.seed, [](Worker& worker, RowIndex row) { worker.Forward(row); });
 }
 
 void SoftmaxBackward(const SoftmaxParams& params, const Scratch& scratch) {
-  DispatchUpToFloat32<Float16, BFloat16>(params.dtype, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    if (params.mask_gradient) return BackwardWithMask<T>(params, scratch);
-    ForEachRow<T>(params, *params.saved_seed,
-                  [](auto& worker, RowIndex row) { worker.Backward(row, nullptr); });
-  });
+  if (params.mask_gradient) return BackwardWithMask(params, scratch);
+  ForEachRow(params, *params.saved_seed,
+             [](Worker& worker, RowIndex row) { worker.Backward(row, nullptr); });
 }
 
 }  // namespace fused_rope::cpu

@@ -6,15 +6,17 @@
 
 namespace fused_rope::cpu {
 
-template <Pairing kPairing>
 class WordRotation {
  public:
-  // An odd number of pairs would leave a word with an element of each half.
-  static bool Serves(int pairs) { return kPairing == Pairing::kAdjacent || pairs % 2 == 0; }
+  // With half pairing, an odd number of pairs would leave a word with an element of each half.
+  static bool Serves(const Work& work) {
+    return !work.from_adjacent && (work.pairing == Pairing::kAdjacent || work.rotary_dim % 4 == 0);
+  }
 
-  explicit WordRotation(int pairs) : words_(pairs), factors_(4 * words_) {}
+  explicit WordRotation(const Work& work)
+      : pairing_(work.pairing), words_(work.rotary_dim / 2), factors_(4 * words_) {}
 
-  void Take(const Coefficients<BFloat16, kPairing>& coefficients) {
+  void Take(const Coefficients<float>& coefficients) {
     const float *own = coefficients.own(), *partner = coefficients.partner();
     float* const factors = factors_.data();
 #pragma GCC ivdep
@@ -27,7 +29,7 @@ class WordRotation {
   }
 
   // As Coefficients::Apply.
-  void Apply(const BFloat16* in, UnitStep, BFloat16* out, UnitStep) const {
+  void Apply(const BFloat16* in, BFloat16* out, UnitStep, UnitStep) const {
     const auto read = [&](int64_t i) {
       uint32_t word;
       std::memcpy(&word, in + 2 * i, sizeof(word));
@@ -42,7 +44,7 @@ class WordRotation {
       word = InHighHalf(low) >> 16 | (InHighHalf(high) & kHighHalf);
       std::memcpy(static_cast<void*>(out + 2 * i), &word, sizeof(word));
     };
-    if constexpr (kPairing == Pairing::kAdjacent) {
+    if (pairing_ == Pairing::kAdjacent) {
 #pragma GCC ivdep
       for (int64_t i = 0; i < words; ++i) rotate(i, read(i), High(read(i)), Low(read(i)));
     } else {
@@ -63,13 +65,15 @@ class WordRotation {
   static float High(uint32_t word) { return BitCast<float>(word & kHighHalf); }
 
   // Rounds to nearest and ties to even. It needs no case for NaN, which could carry into the sign,
-  // because no NaN here has bits in its low half: not the data's, and not a Plain factor.
+  // because no NaN here has bits in its low half: the data is bfloat16, and Plain clears a
+  // factor's.
   static uint32_t InHighHalf(float value) {
     const auto bits = BitCast<uint32_t>(value);
     return bits + 0x7fff + (bits >> 16 & 1);
   }
   static float Plain(float factor) { return factor != factor ? NAN : factor; }
 
+  const Pairing pairing_;
   const int64_t words_;
   std::vector<float> factors_;  // Own and partner for the low elements, then for the high ones.
 };

@@ -1,4 +1,4 @@
-"""The ops that normalise and rotate: rms_norm_rope.cc, split_qkv.cc and normalised.h."""
+"""The ops that normalise and rotate: rms_norm_rope.cc, split_qkv.cc and rotating_op.h."""
 
 from __future__ import annotations
 
