@@ -59,6 +59,7 @@ file(GLOB op_sources CONFIGURE_DEPENDS
   custom_ops/compat/*.cc custom_ops/core/*.cc custom_ops/ops/*.cc)
 add_library(fused_rope SHARED ${op_sources} custom_ops/named_op.cc)
 target_link_libraries(fused_rope PRIVATE kernels PUBLIC Paddle::Paddle)
+target_precompile_headers(fused_rope PRIVATE custom_ops/core/op.h)  # Half of each file's time.
 
 if(PADDLE_HAS_SPMD)
   target_sources(fused_rope PRIVATE spmd_rules/mapping.cc spmd_rules/rules.cc)
@@ -79,7 +80,7 @@ if(CMAKE_CUDA_COMPILER_LOADED)
     custom_ops/kernels/cuda/table_gradients.cu)
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
   set_source_files_properties(custom_ops/core/device.cc
-    PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA)
+    PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA SKIP_PRECOMPILE_HEADERS ON)
   target_include_directories(fused_rope SYSTEM PRIVATE ${FUSED_ROPE_CUDA_INCLUDES})
 endif()
 

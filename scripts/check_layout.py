@@ -59,6 +59,7 @@ def glue_commands(source: Path, build: Path, python: str) -> dict[str, list[str]
     """How a build with CUDA compiles each file that includes Paddle, less its output."""
     options = ["FUSED_ROPE_COMPILE_CUDA=ON", "FUSED_ROPE_CHECK_DRIVER=OFF", "FUSED_ROPE_WERROR=ON"]
     options += ["CMAKE_EXPORT_COMPILE_COMMANDS=ON", f"Python_EXECUTABLE={python}"]
+    options += ["CMAKE_DISABLE_PRECOMPILE_HEADERS=ON"]
     configure = ["cmake", "-S", str(source), "-B", str(build), *(f"-D{x}" for x in options)]
     subprocess.run(configure, check=True, stdout=subprocess.DEVNULL)
     entries = json.loads((build / "compile_commands.json").read_text())
