@@ -41,7 +41,8 @@ std::vector<double> FrequenciesOf(const Work& work) {
 template <typename Real>
 Coefficients<Real>::Coefficients(const Work& work, const std::vector<double>& frequencies,
                                  bool transposed)
-    : angles_(work.angles),
+    : fill_(Vectorised<Filler, Token>()),
+      angles_(work.angles),
       frequencies_(frequencies),
       table_dtype_(work.angles.tables_are_wide ? DType::kFloat32 : work.dtype),
       pairing_(work.pairing),
@@ -53,11 +54,9 @@ Coefficients<Real>::Coefficients(const Work& work, const std::vector<double>& fr
       partner_(2 * pairs_) {}
 
 template <typename Real>
-void Coefficients<Real>::MoveTo(Token token) {
-  RunVectorised([&] {
-    pairing_ == Pairing::kHalf ? Fill<PairLayout<Pairing::kHalf>>(token)
-                               : Fill<PairLayout<Pairing::kAdjacent>>(token);
-  });
+void Coefficients<Real>::Filler::operator()(Token token) const {
+  self.pairing_ == Pairing::kHalf ? self.template Fill<PairLayout<Pairing::kHalf>>(token)
+                                  : self.template Fill<PairLayout<Pairing::kAdjacent>>(token);
 }
 
 template <typename Real>
@@ -73,7 +72,8 @@ void Coefficients<Real>::Fill(Token token) {
     ComputeCosSin<Layout>(token);
   }
   // Give each sin its sign, and for the transpose the other element of its pair.
-  for (int i = 0; i < pairs_; ++i) {
+#pragma GCC ivdep
+  for (int64_t i = 0; i < pairs_; ++i) {
     Real &a = partner_[Layout::A(i)], &b = partner_[Layout::B(i, pairs_)];
     angles_.negates_sin ? b = -b : a = -a;
     if (transposed_) std::swap(a, b);
@@ -88,11 +88,13 @@ void Coefficients<Real>::ReadRow(const Table& table, Token token, Real* to) cons
     const auto* row = static_cast<const typename decltype(tag)::Type*>(table.data) + offset;
     WithStep(table.column_stride, [&](auto step) {
       if (angles_.per_pair) {
-        for (int i = 0; i < pairs_; ++i) {
+#pragma GCC ivdep
+        for (int64_t i = 0; i < pairs_; ++i) {
           to[Layout::A(i)] = to[Layout::B(i, pairs_)] = static_cast<Real>(row[i * step]);
         }
       } else {
-        for (int i = 0; i < 2 * pairs_; ++i) to[i] = static_cast<Real>(row[i * step]);
+#pragma GCC ivdep
+        for (int64_t i = 0; i < 2 * pairs_; ++i) to[i] = static_cast<Real>(row[i * step]);
       }
     });
   };

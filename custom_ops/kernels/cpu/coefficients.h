@@ -35,7 +35,7 @@ class Coefficients {
   Coefficients(const Work& work, const std::vector<double>& frequencies, bool transposed);
 
   // Computes the factors of this token.
-  void MoveTo(Token token);
+  void MoveTo(Token token) { fill_(Filler{*this}, token); }
 
   const Real* own() const { return own_.data(); }
   const Real* partner() const { return partner_.data(); }
@@ -66,6 +66,11 @@ class Coefficients {
     }
   }
 
+  // All kernels share one copy of this for each instruction set, which saves much time to compile.
+  struct Filler {
+    Coefficients& self;
+    void operator()(Token token) const;
+  };
   template <typename Layout>
   void Fill(Token token);
   template <typename Layout>
@@ -73,6 +78,7 @@ class Coefficients {
   template <typename Layout>
   void ComputeCosSin(Token token);
 
+  void (*const fill_)(const Filler&, Token);
   const Angles& angles_;
   const std::vector<double>& frequencies_;
   const DType table_dtype_;

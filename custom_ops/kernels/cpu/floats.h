@@ -24,6 +24,7 @@ float Reduce(size_t count, float identity, const Term& term, const Combine& comb
     for (size_t j = 0; j < kPartials; ++j) partial[j] = combine(partial[j], term(i + j));
   }
   for (; i < count; ++i) partial[i % kPartials] = combine(partial[i % kPartials], term(i));
+  FUSED_ROPE_UNROLL
   for (size_t half = kPartials / 2; half > 0; half /= 2) {
     for (size_t j = 0; j < half; ++j) partial[j] = combine(partial[j], partial[half + j]);
   }
@@ -34,32 +35,34 @@ inline float SumOfProducts(const float* a, const float* b, size_t count) {
   return Reduce(count, 0, [&](size_t i) { return a[i] * b[i]; }, std::plus{});
 }
 
-// Reads `count` elements of this dtype, which start at `offset` and lie `step` apart. Only these
-// loops know the dtype, so that the rest of a kernel is compiled once.
-inline void Widen(DType dtype, const void* from, int64_t offset, float* to, int64_t count,
-                  int64_t step = 1) {
-  DispatchUpToFloat32<Float16, BFloat16>(dtype, [&](auto tag) {
-    const auto* elements = static_cast<const typename decltype(tag)::Type*>(from) + offset;
-    WithStep(step, [&](auto by) {
-      for (int64_t i = 0; i < count; ++i) to[i] = static_cast<float>(elements[i * by]);
-    });
+// These read and write `count` elements of type T, which start at `offset` and lie `step` apart.
+template <typename T>
+void Widen(const void* from, int64_t offset, float* to, int64_t count, int64_t step = 1) {
+  const T* elements = static_cast<const T*>(from) + offset;
+  WithStep(step, [&](auto by) {
+#pragma GCC ivdep
+    for (int64_t i = 0; i < count; ++i) to[i] = static_cast<float>(elements[i * by]);
   });
 }
 
-// These write such elements.
 template <typename T>
-void NarrowTo(const float* from, int64_t count, void* to, int64_t offset, int64_t step) {
+void Narrow(const float* from, int64_t count, void* to, int64_t offset, int64_t step = 1) {
   T* elements = static_cast<T*>(to) + offset;
   WithStep(step, [&](auto by) {
+#pragma GCC ivdep
     for (int64_t i = 0; i < count; ++i) Assign(elements[i * by], from[i]);
   });
 }
 
-inline void Narrow(DType dtype, const float* from, int64_t count, void* to, int64_t offset,
-                   int64_t step = 1) {
-  DispatchUpToFloat32<Float16, BFloat16>(dtype, [&](auto tag) {
-    NarrowTo<typename decltype(tag)::Type>(from, count, to, offset, step);
-  });
+// Likewise for a whole contiguous row of any dtype, which saves a copy of the caller for each.
+inline void Widen(DType dtype, const void* from, int64_t offset, float* to, int64_t count) {
+  DispatchUpToFloat32<Float16, BFloat16>(
+      dtype, [&](auto tag) { Widen<typename decltype(tag)::Type>(from, offset, to, count); });
+}
+
+inline void Narrow(DType dtype, const float* from, int64_t count, void* to, int64_t offset) {
+  DispatchUpToFloat32<Float16, BFloat16>(
+      dtype, [&](auto tag) { Narrow<typename decltype(tag)::Type>(from, count, to, offset); });
 }
 
 }  // namespace fused_rope::cpu

@@ -47,6 +47,7 @@ struct Unit {
 };
 
 // One thread's work on a run of tokens.
+template <typename T>
 class Worker {
  public:
   Worker(const Work& work, const std::vector<double>& frequencies, bool is_backward)
@@ -73,7 +74,13 @@ class Worker {
         unit.token = work_.paging.RowOf(slot);
       }
       const float factor = part.scale * inverse_rms;
-      for (size_t i = 0; i < unit.size; ++i) x_[i] = x_[i] * factor * weights_[unit.which][i];
+      const float* weights = weights_[unit.which].data();
+      if (part.weight) {
+#pragma GCC ivdep
+        for (size_t i = 0; i < unit.size; ++i) x_[i] = x_[i] * factor * weights[i];
+      } else if (factor != 1) {
+        for (size_t i = 0; i < unit.size; ++i) x_[i] *= factor;
+      }
       Rotate(unit, x_);
       Store(unit, x_, part.y, part.y_is_float8);
     });
@@ -87,15 +94,17 @@ class Worker {
       const float factor = part.scale * inverse_rms;
       const float *x = x_.data(), *gradient = gradient_.data();
       float* const result = x_gradient_.data();
-      for (size_t i = 0; i < unit.size; ++i) {
-        result[i] = factor * gradient[i] * weights_[unit.which][i];
-      }
+      const float* weights = weights_[unit.which].data();
+#pragma GCC ivdep
+      for (size_t i = 0; i < unit.size; ++i) result[i] = factor * gradient[i] * weights[i];
       if (part.norm != Norm::kNone) {
         const float along_x = MeanOfProducts(result, x, unit.size) * inverse_rms * inverse_rms;
+#pragma GCC ivdep
         for (size_t i = 0; i < unit.size; ++i) result[i] -= along_x * x[i];
       }
       Store(unit, x_gradient_, part.x_gradient, false);
       if (!part.weight) return;
+#pragma GCC ivdep
       for (size_t i = 0; i < unit.size; ++i) sums[unit.which][i] += factor * gradient[i] * x[i];
     });
   }
@@ -126,8 +135,8 @@ class Worker {
   void Load(const Unit& unit, const View& from, Floats& to) const {
     const int width = unit.part.width;
     for (int i = 0; i < unit.heads; ++i) {
-      Widen(work_.dtype, from.data, unit.OffsetOf(i, from.strides), &to[i * width], width,
-            from.strides.element);
+      Widen<T>(from.data, unit.OffsetOf(i, from.strides), &to[i * width], width,
+               from.strides.element);
     }
   }
 
@@ -144,8 +153,8 @@ class Worker {
     const int width = unit.part.width;
     for (int i = 0; i < unit.heads; ++i) {
       const int64_t offset = unit.OffsetOf(i, to.strides), step = to.strides.element;
-      as_float8 ? NarrowTo<Float8>(&from[i * width], width, to.data, offset, step)
-                : Narrow(work_.dtype, &from[i * width], width, to.data, offset, step);
+      as_float8 ? Narrow<Float8>(&from[i * width], width, to.data, offset, step)
+                : Narrow<T>(&from[i * width], width, to.data, offset, step);
     }
   }
 
@@ -165,8 +174,11 @@ int64_t TokenBytes(const Work& work) {
 
 void NormRotate(const Work& work) {
   const std::vector<double> frequencies = FrequenciesOf(work);
-  ParallelFor(work.batch * work.seq, TokenBytes(work), [&](int64_t begin, int64_t end) {
-    Worker(work, frequencies, /*is_backward=*/false).Forward(begin, end);
+  DispatchUpToFloat32<Float16, BFloat16>(work.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    ParallelFor(work.batch * work.seq, TokenBytes(work), [&](int64_t begin, int64_t end) {
+      Worker<T>(work, frequencies, /*is_backward=*/false).Forward(begin, end);
+    });
   });
 }
 
@@ -182,11 +194,14 @@ void NormRotateBackward(const Work& work, const Scratch& scratch) {
   const auto sums_of = [&](int64_t run) {
     return RunSums{partials + run * run_size, partials + run * run_size + first_size};
   };
-  ParallelFor(runs, tokens / runs * TokenBytes(work), [&](int64_t begin, int64_t end) {
-    Worker worker(work, frequencies, /*is_backward=*/true);
-    for (int64_t run = begin; run < end; ++run) {
-      worker.Backward(tokens * run / runs, tokens * (run + 1) / runs, sums_of(run));
-    }
+  DispatchUpToFloat32<Float16, BFloat16>(work.dtype, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    ParallelFor(runs, tokens / runs * TokenBytes(work), [&](int64_t begin, int64_t end) {
+      Worker<T> worker(work, frequencies, /*is_backward=*/true);
+      for (int64_t run = begin; run < end; ++run) {
+        worker.Backward(tokens * run / runs, tokens * (run + 1) / runs, sums_of(run));
+      }
+    });
   });
 
   // Add up the runs, in order.

@@ -18,32 +18,31 @@ using RangeBody = std::function<void(int64_t begin, int64_t end)>;
 void RunOnThreads(int64_t count, int64_t bytes_per_item, const RangeBody& body);
 
 // `flatten` inlines the whole body here, which compiles a copy of it for this instruction set.
-template <typename Body>
-__attribute__((flatten, noinline)) void RunBaseline(const Body& body) {
-  body();
+template <typename Body, typename... Arguments>
+__attribute__((flatten)) void RunBaseline(const Body& body, Arguments... arguments) {
+  body(arguments...);
 }
 
 #ifdef __x86_64__
-template <typename Body>
-__attribute__((flatten, target("avx2"))) void RunAvx2(const Body& body) {
-  body();
+template <typename Body, typename... Arguments>
+__attribute__((flatten, target("avx2"))) void RunAvx2(const Body& body, Arguments... arguments) {
+  body(arguments...);
 }
 #endif
 
-// Runs the copy of `body` for the best instruction set that this CPU has.
-template <typename Body>
-void RunVectorised(const Body& body) {
+// The function that runs a Body with the best instruction set that this CPU has.
+template <typename Body, typename... Arguments>
+auto Vectorised() {
 #ifdef __x86_64__
-  if (UsesAvx2()) return RunAvx2(body);
+  if (UsesAvx2()) return &RunAvx2<Body, Arguments...>;
 #endif
-  RunBaseline(body);
+  return &RunBaseline<Body, Arguments...>;
 }
 
 template <typename Body>
 void ParallelFor(int64_t count, int64_t bytes_per_item, const Body& body) {
-  RunOnThreads(count, bytes_per_item, [&](int64_t begin, int64_t end) {
-    RunVectorised([&body, begin, end] { body(begin, end); });
-  });
+  const auto run = Vectorised<Body, int64_t, int64_t>();
+  RunOnThreads(count, bytes_per_item, [&](int64_t begin, int64_t end) { run(body, begin, end); });
 }
 
 }  // namespace fused_rope::cpu

@@ -180,7 +180,7 @@ void BackwardWithMask(const SoftmaxParams& params, const Scratch& scratch) {
       for (int64_t i = sharers * run / runs; i < sharers * (run + 1) / runs; ++i) {
         worker.Backward(first + RowAt(i, sharing), sums.data());
       }
-      partials ? NarrowTo<float>(sums.data(), keys, partials, item * keys, 1) : store(sums, item);
+      partials ? Narrow<float>(sums.data(), keys, partials, item * keys) : store(sums, item);
     }
   });
   for (int64_t row = 0; partials && row < mask_rows; ++row) {
