@@ -157,14 +157,14 @@ std::pair<Names, Names> InputsAndOutputs(const Schema& schema, int order) {
     return {Joined(WithSuffix(of_variables, grad), schema.constants), WithSuffix(of_outputs, grad)};
   }
   if (order == 1) return {Joined(Joined(inputs, schema.for_backward), of_outputs), of_variables};
-  // It only raises. But a program would silently skip each input that had no output here.
+  // This second derivative only raises. It has outputs, as a program would otherwise skip it.
   return {{schema.variables[0]},
           Joined(WithSuffix(of_variables, paddle::kDoubleGradNewOutSuffix),
                  WithSuffix(of_outputs, grad))};
 }
 
-// It stands for the gradient of `x` in a static program, and raises if it ever runs. `gradient`
-// only places it in the backward part.
+// This op stands for the gradient of `x` in a static program, and raises if it ever runs.
+// `gradient` only places it in the backward part.
 void RegisterNoSecondDerivative() {
   paddle::OpMetaInfoBuilder("fused_rope_no_second_derivative", 0)
       .Inputs({"x", "gradient"})
@@ -194,7 +194,7 @@ void RegisterNamedOp(const Schema& schema, const std::string& name, const Names&
     op.Attrs(Joined(attributes, more_attributes))
         .SetKernelFn(own.run)
         .SetInferShapeFn(own.infer_shapes);
-    // Paddle 2.6 refuses this one for gradient ops. The programs of Paddle 3, PIR, need it.
+    // Paddle 2.6 refuses dtype inference for gradient ops. The programs of Paddle 3, PIR, need it.
     if (order == 0 || FUSED_ROPE_PADDLE_HAS_PIR) op.SetInferDtypeFn(own.infer_dtypes);
 #ifdef FUSED_ROPE_WITH_SPMD
     op.SetInferSpmdFn(own.rule);

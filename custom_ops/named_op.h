@@ -11,13 +11,13 @@ namespace fused_rope {
 void RegisterNamedOp(const Schema& schema, const std::string& name,
                      const Names& more_attributes = {});
 
-// All of them, under their own names.
+// Registers every op under its own name.
 void RegisterNamedOps();
 
-// The kernel of each second derivative that does not exist. Left out, it would count as zero.
+// The kernel of each second derivative that does not exist. Paddle takes a missing one for zero.
 void RaiseForSecondDerivative(Context*);
 
-// For the gradient op of a node whose saved tensors are gone.
+// Raises in a gradient op whose saved tensors have been freed.
 void RequireSaved(bool are_there);
 
 }  // namespace fused_rope

@@ -16,7 +16,8 @@ class Decisions {
  public:
   explicit Decisions(const Alignment& alignment) : alignment_(alignment) {}
 
-  // Open labels take this tensor's sharding. If it `may_replicate`, even where it has none.
+  // Undecided labels take this tensor's sharding. With `may_replicate`, a dimension that is not
+  // sharded decides its label too.
   void Follow(const DistMetaTensor& tensor, const Labels& labels, bool may_replicate = true) {
     for (const auto& [dim, label] : labels) {
       const Sharding wanted = ShardingOf(tensor, dim);
@@ -24,7 +25,7 @@ class Decisions {
       const auto pieces = alignment_.pieces.find(label);
       const bool divides =
           pieces == alignment_.pieces.end() || DividesEvenly(wanted, tensor, pieces->second);
-      // All of it or none: part of a sharding is another sharding.
+      // A label takes all of the wanted mesh axes or none, as only some would move data too.
       decided_[label] = divides && !Clashes(label, wanted) ? wanted : Sharding{};
     }
   }
@@ -107,7 +108,7 @@ SpmdInfo InferOfOrder(const Op& op, int order, const Metas& tensors) {
   if (schema.Has(kLinear)) {
     return Infer(order == 1 ? *op.Transposed() : op, tensors, Lead::kShardedConstants);
   }
-  // It takes the inputs, the outputs for backward, and then the gradients of the others.
+  // The gradient op takes the inputs, the outputs for backward, and the other outputs' gradients.
   auto [of_inputs, of_outputs] = Infer(op, tensors, Lead::kInputs);
   std::rotate(of_outputs.begin(), of_outputs.begin() + schema.outputs.size(), of_outputs.end());
   SpmdInfo info{Joined(of_inputs, of_outputs), {}};
@@ -122,7 +123,7 @@ size_t OutputCount(const Schema& schema) {
   return schema.outputs.size() + schema.for_backward.size();
 }
 
-// With the shapes that shape inference guesses for bad arguments.
+// For bad arguments: nothing is sharded, and the outputs have the shapes that InferOrGuess gives.
 SpmdInfo Replicated(const Schema& schema, int order, const Metas& tensors) {
   const bool is_of_variables = order == 1 && !schema.Has(kLinear);
   SpmdInfo info;

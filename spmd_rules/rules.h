@@ -14,14 +14,15 @@ namespace fused_rope::spmd {
 using phi::distributed::InferSpmdContext;
 using phi::distributed::SpmdInfo;
 
-// The one that runs. `order` is 0 for the op, and 1 or 2 for its gradients.
+// The rule that Paddle applies when the op runs. `order` is 0 for the op, and 1 or 2 for its
+// gradients.
 SpmdInfo Rule(const Schema& schema, int order,
               const std::vector<paddle::CustomSpmdInferTensorArg>& arguments,
               const StoredAttributes& attributes);
 
-// Those that get_phi_spmd_rule gives. They take the op's inputs, then for the reverse its outputs,
-// then any number of its leading attributes. Python cannot pass 64-bit numbers, so ops declare
-// those after all that bear on sharding. Unlike Rule, these raise.
+// The rules that get_phi_spmd_rule gives. They take the op's inputs, then for the reverse its
+// outputs, then any number of its leading attributes. Python cannot pass 64-bit numbers, so ops
+// declare those after all that bear on sharding. Unlike Rule, these raise.
 SpmdInfo RuleByName(const Schema& schema, int order, const InferSpmdContext& context);
 SpmdInfo ReverseRuleByName(const Schema& schema, const InferSpmdContext& context);
 

@@ -21,7 +21,7 @@ struct Dense : phi::DenseTensor {
   static auto& HolderOf(const paddle::Tensor& tensor) { return Of(tensor).*&Dense::holder_; }
 
  private:
-  // For a last member that the class of Paddle 2.6 has only if that was built with oneDNN.
+  // Room for a last member that Paddle 2.6's class has only in a build with oneDNN.
   [[maybe_unused]] void* room_[4];
 };
 

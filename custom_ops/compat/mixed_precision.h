@@ -15,7 +15,7 @@ inline bool Has16BitName(const Schema& schema) {
   return FUSED_ROPE_PADDLE_HAS_PIR && !schema.variables.empty() && !schema.Has(kInPlace);
 }
 
-// Of the first input, whose dtype is now `given`.
+// The dtype that the first input had when it was traced. Now it has `given`.
 inline DataType TracedDType(Op& op, const StoredAttributes& stored, DataType given) {
   if (given != DataType::FLOAT32 || stored.size() == op.DeclareAttributes().size()) return given;
   const bool is_half = paddle::any_cast<const std::string&>(stored.back()) == "float16";

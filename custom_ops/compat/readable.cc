@@ -58,7 +58,7 @@ void Reader::BringHere(Tensor& tensor, const char* name, Access access) const {
 void Reader::MakeReadable(Tensor& tensor, const char* name, Access access) const {
   if (!tensor.defined()) return;
   RequireData(tensor, name);
-  if (tensor.numel() == 0) return;  // It may never have been given a device.
+  if (tensor.numel() == 0) return;  // An empty tensor may have no device.
   if (tensor.layout() == phi::DataLayout::ONEDNN) {
     Require(access != Access::kOverwrite, name, " must not have oneDNN's layout to be overwritten");
     tensor = FromOneDnn(tensor);

@@ -11,7 +11,7 @@ void RequireData(const Tensor& tensor, const char* name);
 
 class Reader {
  public:
-  // `lead` is the op's first input, which decides the device. That is current while this lives.
+  // The device of `lead`, the op's first input, is current while this lives.
   Reader(const Tensor& lead, const char* lead_name)
       : lead_name_(lead_name), device_(Device::PlaceFor(lead, lead_name)) {}
 
@@ -21,7 +21,8 @@ class Reader {
   // Raises if it is on any other device.
   void BringHere(Tensor& tensor, const char* name, Access access) const;
 
-  // That, and also a copy if it has oneDNN's layout, or is a view that the op cannot read.
+  // As BringHere, but it also copies a tensor that has oneDNN's layout, or is a view that the op
+  // cannot read.
   void MakeReadable(Tensor& tensor, const char* name, Access access) const;
 
  private:

@@ -24,7 +24,7 @@ class Borrowed : public phi::Allocation {
         offset_(offset) {}
 
 #if FUSED_ROPE_PADDLE_MOVES_MEMORY
-  // Compaction may have moved the whole since forward.
+  // Paddle's compaction may have moved the whole allocation since forward.
   void* ptr() const noexcept override { return static_cast<char*>(whole_->ptr()) + offset_; }
 #endif
 
@@ -33,8 +33,8 @@ class Borrowed : public phi::Allocation {
   [[maybe_unused]] size_t offset_;
 };
 
-// A disguise's deleter, because that is the one thing a shared pointer carries along.
-struct Wearer {
+// It poses as a deleter, because that is the one thing that a shared pointer carries along.
+struct ViewCarrier {
   std::shared_ptr<phi::TensorBase> span, view;
   void operator()(phi::TensorBase*) const {}
 };
@@ -76,15 +76,15 @@ Tensor ViewOf(const Tensor& span, const Geometry& geometry) {
   return view;
 }
 
-Tensor Disguise(const Tensor& view) {
-  Tensor disguise = SpanOf(view);
-  disguise.set_impl({disguise.impl().get(), Wearer{disguise.impl(), view.impl()}});
-  return disguise;
+Tensor WrapInSpan(const Tensor& view) {
+  Tensor span = SpanOf(view);
+  span.set_impl({span.impl().get(), ViewCarrier{span.impl(), view.impl()}});
+  return span;
 }
 
-Tensor Undisguise(const Tensor& tensor) {
-  const auto* wearer = std::get_deleter<Wearer>(tensor.impl());
-  return wearer ? Tensor(wearer->view) : tensor;
+Tensor UnwrapView(const Tensor& tensor) {
+  const auto* carrier = std::get_deleter<ViewCarrier>(tensor.impl());
+  return carrier ? Tensor(carrier->view) : tensor;
 }
 
 Tensor ContiguousCopy(const Tensor& view, const Device&) {

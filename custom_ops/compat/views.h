@@ -21,17 +21,17 @@ struct Geometry {
   static Geometry Of(const Tensor& view);
 };
 
-// It has the view's history, and notices the same writes in place. It is real data, so a hook on
-// saved tensors may copy it or move it to another device and back.
+// A span has the view's history, and notices the same writes in place. It is real data, so a hook
+// on saved tensors may copy it or move it to another device and back.
 Tensor SpanOf(const Tensor& view);
 Tensor ViewOf(const Tensor& span, const Geometry& geometry);
 
-// For a gradient, whose geometry is not known beforehand: a span that remembers its view.
-Tensor Disguise(const Tensor& view);
-Tensor Undisguise(const Tensor& tensor);
+// A gradient's geometry is not known beforehand, so it travels as a span that remembers its view.
+Tensor WrapInSpan(const Tensor& view);
+Tensor UnwrapView(const Tensor& tensor);
 
-// With the same history. Paddle launches the copy on whichever card is current, so this asks for
-// the Device that has selected the view's.
+// The copy has the view's history. Paddle launches the copy on whichever card is current, so this
+// asks for the Device that has selected the view's.
 Tensor ContiguousCopy(const Tensor& view, const Device& selected);
 
 }  // namespace fused_rope

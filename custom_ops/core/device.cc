@@ -37,13 +37,13 @@ Device::Device(const phi::Place& place) : place_(place) {
   gpu_ = place.GetDeviceId();
   previous_gpu_ = CurrentGpu();
   if (gpu_ != previous_gpu_) cuda::Check(cudaSetDevice(gpu_), "select the tensor's device");
-  stream_ = paddle::Tensor().stream();  // That of the current device, so only now.
+  stream_ = paddle::Tensor().stream();  // Paddle gives the current device's stream.
 #endif
 }
 
 Device::~Device() {
 #ifdef PADDLE_WITH_CUDA
-  if (gpu_ != previous_gpu_) cudaSetDevice(previous_gpu_);  // A failure here would be sticky.
+  if (gpu_ != previous_gpu_) cudaSetDevice(previous_gpu_);  // A failure shows in the next call.
 #endif
 }
 

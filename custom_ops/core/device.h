@@ -24,10 +24,10 @@ class Device {
   const phi::Place& place() const { return place_; }
   int gpu() const { return gpu_; }  // -1 for the CPU.
   bool is_gpu() const { return gpu_ >= 0; }
-  bool IsCapturing() const;  // Into a CUDA graph.
-  void Wait() const;         // For all that is queued on the stream.
+  bool IsCapturing() const;  // Whether the stream is captured into a CUDA graph.
+  void Wait() const;         // Waits for all that is queued on the stream.
 
-  // From the device's generator, which it advances.
+  // Takes a seed from the device's generator, and advances that.
   uint64_t DrawSeed() const;
 
   // On a GPU these only queue work, on Paddle's current stream.

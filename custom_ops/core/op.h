@@ -48,7 +48,7 @@ struct Schema {
   unsigned traits = 0;
   Names for_backward = {};  // Further outputs, which only backward reads.
 
-  // Define sets these two.
+  // Define() sets these two.
   std::unique_ptr<Op> (*make)() = nullptr;
   std::unique_ptr<Op> (*copy)(const Op&) = nullptr;
 
@@ -69,7 +69,7 @@ struct Alignment {
   using Labels = std::map<int, int>;
   std::vector<Labels> inputs;
   std::vector<Labels> outputs;
-  // For a label whose shards must be equal: how many pieces they have to share.
+  // For a label that may be cut only into equal shards of whole pieces: the number of pieces.
   std::map<int, int64_t> pieces = {};
   // A variable's gradient is a sum over the shards of the first input, or of the one given here.
   std::map<size_t, size_t> gradient_sums = {};
@@ -114,7 +114,8 @@ class Op {
   const Names& names() const { return names_; }
   Names& names() { return names_; }
 
-  // Strides whose order eager outputs follow, in place of their variables'. None is contiguous.
+  // If given, eager outputs lie in memory in the order of these strides, and not in that of their
+  // variables. An output with empty strides is contiguous.
   std::vector<common::DDim> output_orders;
 
   // In the order in which programs store them.
@@ -129,18 +130,18 @@ class Op {
     return schema_->Has(kReadsViews) ? Access::kView : Access::kContiguous;
   }
 
-  // The rest may rely on those checks. Outputs include the ones for backward.
+  // The methods below may rely on those checks. Outputs include the ones for backward.
   virtual Shapes OutputShapes(const Inputs& inputs) const = 0;
   virtual DTypes OutputDTypes(DataType of_first_input) const {
     return DTypes(schema_->outputs.size(), of_first_input);
   }
   virtual Alignment Align(const Inputs& inputs) const = 0;
 
-  // Fills the outputs. Those for backward are left out if there will be none. Any tensor may be
+  // Fills the outputs. Those for backward are left out if no backward will run. Any tensor may be
   // empty. Whatever it raises, it raises before it writes.
   virtual void Launch(const Tensors& inputs, Tensors& outputs, const Device& device) const = 0;
 
-  // A linear op has this: it takes the outputs' gradients in place of the variables.
+  // A linear op has this. The result takes the outputs' gradients in place of the variables.
   virtual std::unique_ptr<Op> Transposed() const;
 
   // Any other op with variables has this. `saved` holds the inputs, then the outputs for backward.
@@ -152,10 +153,10 @@ class Op {
   // Checks the attributes, and derives from them what the methods above need.
   virtual void Parse() {}
 
-  // For errors, where the schema's name would tell the user nothing.
+  // What errors call an input. Override it where the schema's name would tell the user nothing.
   virtual std::string InputName(size_t i) const;
 
-  // A copy, for Transposed.
+  // A copy with this flag negated, which is what Transposed usually returns.
   template <typename Subclass>
   std::unique_ptr<Op> WithNegated(bool Subclass::* flag) const {
     std::unique_ptr<Op> op = schema_->copy(*this);

@@ -57,7 +57,7 @@ Tensor Zeros(const common::DDim& dims, DataType dtype, const phi::Place& place);
 // Its last dimension stays innermost.
 void ArrangeLike(const common::DDim& strides, Tensor& fresh);
 
-// It keeps what it gave until it dies. Paddle reuses that only after the stream's work so far.
+// Its memory is freed when it dies. Paddle reuses that only after the work queued on the stream.
 Scratch ScratchOn(const phi::Place& place);
 
 }  // namespace fused_rope

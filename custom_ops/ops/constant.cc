@@ -13,9 +13,10 @@ namespace {
 
 constexpr size_t kDigitsPerNumber = 16;
 
-// A graph may hold their addresses, so none is ever freed. Any beyond these are written each time.
-constexpr size_t kMaxKept = 256;
-constexpr int64_t kMaxNumbersKept = 8192;
+// A CUDA graph may hold a cached matrix's address, so none is ever freed. Matrices beyond these
+// limits are written on every run.
+constexpr size_t kMaxCached = 256;
+constexpr int64_t kMaxNumbersCached = 8192;
 
 class Constant : public Op {
  public:
@@ -38,18 +39,19 @@ class Constant : public Op {
 
   void Launch(const Tensors&, Tensors& outputs, const Device& device) const override {
     Tensor& out = outputs[0];
-    if (!read_only_ || Count() > kMaxNumbersKept) return Write(out, device);
+    if (!read_only_ || Count() > kMaxNumbersCached) return Write(out, device);
 
     using Key = std::tuple<int, int, std::string>;
-    static auto& kept = *new std::map<Key, Tensor>;  // At exit, Paddle's allocator may be gone.
+    static auto& cache = *new std::map<Key, Tensor>;  // At exit, Paddle's allocator may be gone.
     static std::mutex mutex;
     const Key key{device.gpu(), rows_, hex_};
     const std::lock_guard lock(mutex);
-    if (const auto found = kept.find(key); found != kept.end()) return void(out = found->second);
+    if (const auto found = cache.find(key); found != cache.end()) return void(out = found->second);
     Write(out, device);
-    if (kept.size() == kMaxKept || device.IsCapturing()) return;  // A capture writes nothing yet.
-    device.Wait();                                                // Other streams may read it next.
-    kept.emplace(key, out);
+    // During a capture, nothing has been written yet.
+    if (cache.size() == kMaxCached || device.IsCapturing()) return;
+    device.Wait();  // Other streams may read it next.
+    cache.emplace(key, out);
   }
 
  private:

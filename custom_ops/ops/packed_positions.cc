@@ -37,7 +37,7 @@ class PackedPositions : public Op {
     const PackedPositionsParams params{DataOf(bounds), bounds.dtype() == DataType::INT64,
                                        bounds.numel() - 1, static_cast<int64_t*>(DataOf(positions)),
                                        positions.numel()};
-    if (!device.is_gpu()) CheckBounds(params);  // Reading a GPU's would make the host wait.
+    if (!device.is_gpu()) CheckBounds(params);  // Reading them on a GPU would make the host wait.
     if (params.tokens > 0) device.Run(params);
   }
 };

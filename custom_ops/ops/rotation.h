@@ -37,7 +37,7 @@ struct Rotation {
   Attributes Declare();
   void Parse();
 
-  // `q` is what rotates, in this layout.
+  // `q` is the first operand, which has this layout.
   void CheckShapes(const Input& q, const AngleInputs<Input>& angles) const;
 
   // A kernel sees its shard but not where that lies. So the sequence gets a label only if an input

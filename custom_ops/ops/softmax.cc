@@ -10,7 +10,7 @@ constexpr int kRowDims = 3;
 
 enum SoftmaxInput {
   kScores,  // [batch, heads, queries, keys].
-  kMask,    // Optional, as the rest are. [1 or batch, keys], or four dimensions that broadcast.
+  kMask,    // [1 or batch, keys], or four dimensions that broadcast. Optional, as the ids are.
   // For a shard: an int64 vector along each of the first three dimensions, as in RowPlace.
   kFirstIds,
   kSavedSeed = kFirstIds + kRowDims,  // Backward gets dropout's seed after the inputs.
@@ -106,7 +106,7 @@ class Softmax : public Op {
       Require(!device.IsCapturing(),
               "p must be 0 or training False while a CUDA graph is captured: ",
               "every replay would drop the same elements. Got p = ", p_);
-      params.seed = device.DrawSeed();  // Also for an empty shard, to keep in step with the others.
+      params.seed = device.DrawSeed();  // An empty shard draws too, to keep in step with others.
     }
     const bool saves_seed = outputs.size() > 1;
     if (saves_seed) params.saved_seed = static_cast<uint64_t*>(DataOf(outputs[1]));

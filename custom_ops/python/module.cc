@@ -64,7 +64,7 @@ int Survey(const Op& op, const py::tuple& inputs) {
   return findings;
 }
 
-// None, and each input after the last, is one that was left out.
+// None is an input that was left out, as is each after the end of the tuple.
 Tensors TensorsOf(const Op& op, const py::tuple& inputs) {
   Tensors tensors(op.schema().InputCount());
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -7,7 +7,7 @@
 
 namespace fused_rope {
 
-// The deleter of a pointer to the memory, because that is the one thing such a pointer carries.
+// It poses as a deleter, because that is the one thing that a shared pointer carries along.
 struct HistoryCarrier {
   Tensor recorded;
   void operator()(phi::Allocation*) const {}

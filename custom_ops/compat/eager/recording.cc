@@ -25,7 +25,7 @@ struct {
 bool HasHistory(const Tensor& tensor) { return !egr::EagerUtils::IsLeafTensor(tensor); }
 
 // What is remembered of a tensor that need not stay alive.
-struct Outline {
+struct TensorMeta {
   common::DDim dims;
   DataType dtype;
   std::optional<Geometry> in_span = {};  // If it was saved as its span.
@@ -37,18 +37,18 @@ struct Call {
   phi::Place place;
   Orders orders;
   // The inputs, then the outputs for backward. Nothing for an absent input.
-  std::vector<std::optional<Outline>> inputs;
-  std::vector<Outline> outputs;
+  std::vector<std::optional<TensorMeta>> inputs;
+  std::vector<TensorMeta> outputs;
 
   size_t Variables() const { return op->schema().variables.size(); }
   bool IsLinear() const { return op->schema().Has(kLinear); }
 
-  Tensor ZerosIfMissing(const Tensor& gradient, const Outline& outline) const {
-    return HoldsData(gradient) ? Undisguise(gradient) : Zeros(outline.dims, outline.dtype, place);
+  Tensor ZerosIfMissing(const Tensor& gradient, const TensorMeta& meta) const {
+    return HoldsData(gradient) ? UnwrapView(gradient) : Zeros(meta.dims, meta.dtype, place);
   }
 };
 
-// From Record to the recorder's kernel, which runs at once on the same thread.
+// What Record passes to the recorder's kernel, which runs at once on the same thread.
 struct Handover {
   std::shared_ptr<const Call> call;
   Tensors outputs;
@@ -59,7 +59,7 @@ void HandOver(Context* context) {
   WithPaddleErrors([&] {
     Require(handover, "a recorder must be called by fused_rope_paddle itself");
     auto& [call, outputs] = *std::exchange(handover, nullptr);
-    // It has as many outputs as any op, and the spare ones must not be empty.
+    // A recorder has as many outputs as any op, and the spare ones must not be empty.
     outputs.resize(context->AllMutablePlainOutput()->size(), outputs[0]);
     SetOutputs(context, outputs);
     // Paddle copies the attributes into the node afterwards, so the call lives as long as that.
@@ -101,7 +101,7 @@ void FirstDerivative(Context* context) {
     const Call& call = CallOf(context);
     const Tensors& given = InputsOf(context);
     Tensors gradients;
-    for (const Outline& output : call.outputs) {
+    for (const TensorMeta& output : call.outputs) {
       gradients.push_back(call.ZerosIfMissing(given.end()[gradients.size() - incoming], output));
     }
     SetOutputs(context, Backward(*call.op, SavedOf(call, given, incoming), gradients, call.orders));
@@ -130,7 +130,7 @@ void SecondDerivative(Context* context) {
   });
 }
 
-// Its names are short enough for std::string to copy them without allocating.
+// The tensors' names are short enough for std::string to copy them without allocating.
 void RegisterRecorder(const std::string& name, bool is_linear) {
   using paddle::Grad;
   const std::string variables = paddle::Vec("x"), constants = paddle::Vec("c");
@@ -167,13 +167,14 @@ Tensor Gathered(const Tensor& distributed) {
 
 Tensor ForFirstDerivative(const Tensor& gradient) {
   if (!HoldsData(gradient)) return gradient;
-  // Under create_graph. It comes from WithOwnNode, so its own gradient is SecondDerivative's alone.
+  // A gradient has a history under create_graph. It comes from WithOwnNode, so only
+  // SecondDerivative makes its own gradient.
   if (HasHistory(gradient)) RegisterGradientHookForTensor(gradient, WithHistoryFromMemory);
-  return IsContiguous(gradient) ? gradient : Disguise(gradient);
+  return IsContiguous(gradient) ? gradient : WrapInSpan(gradient);
 }
 
 // A transposition that changes nothing, which is the one node that passes a gradient on as it lies.
-// AMP casts it in rare settings. Asking about those is slow, so that starts with the first cast.
+// AMP casts it in rare settings. Checking for those is slow, so it starts after the first cast.
 py::object WithOwnNode(const py::object& output) {
   const Tensor& tensor = TensorOf(output);
   py::list same_order;
@@ -187,8 +188,8 @@ py::object WithOwnNode(const py::object& output) {
   return python.transpose_without_amp(output, same_order);
 }
 
-// A hook on the output disguises a strided gradient, so that Paddle does not copy it. The caller's
-// hooks would see the disguise, so they get a node of their own.
+// A hook on the output wraps a strided gradient in its span, so that Paddle does not copy it. The
+// caller's hooks would see the span, so they get a node of their own.
 py::object TakingStridedGradients(const py::object& output) {
   const Tensor& tensor = TensorOf(output);
   if (tensor.numel() == 0) return output;  // Paddle 2.6 drops its gradient, and then crashes.
@@ -213,11 +214,11 @@ py::list Record(std::shared_ptr<const Op> op, const Tensors& inputs, Tensors out
   py::list variables, constants;
   const auto add = [&](const Tensor& tensor) {
     const bool is_variable = call->inputs.size() < schema.variables.size();
-    std::optional<Outline>& outline = call->inputs.emplace_back();
+    std::optional<TensorMeta>& meta = call->inputs.emplace_back();
     if (!tensor.defined()) return;
-    outline = {tensor.dims(), tensor.dtype()};
-    if (NeedsSpan(tensor)) outline->in_span = Geometry::Of(tensor);
-    const Tensor passed = outline->in_span ? SpanOf(tensor) : tensor;
+    meta = {tensor.dims(), tensor.dtype()};
+    if (NeedsSpan(tensor)) meta->in_span = Geometry::Of(tensor);
+    const Tensor passed = meta->in_span ? SpanOf(tensor) : tensor;
     is_variable ? variables.append(ToPython(passed))
                 : constants.append(ToPython(WithoutHistory(passed)));
   };

@@ -11,7 +11,7 @@
 
 namespace fused_rope {
 
-// Adds the two to Paddle's table of custom ops. _native.pyi describes the functions.
+// Adds both recorders to Paddle's table of custom ops. _native.pyi describes the functions.
 void RegisterRecorders(py::function run_custom_op, py::function transpose,
                        py::function transpose_without_amp, py::function as_plain);
 

@@ -4,7 +4,7 @@
 
 namespace fused_rope {
 
-// Puts every op into the first alone. False if this Paddle exports no function for that.
+// Puts every op into the one for programs. False if this Paddle exports no function for that.
 bool RegisterForPrograms();
 
 }  // namespace fused_rope
