@@ -67,17 +67,8 @@ if(PADDLE_HAS_SPMD)
 endif()
 
 if(CMAKE_CUDA_COMPILER_LOADED)
-  target_sources(kernels PRIVATE
-    custom_ops/kernels/cuda/constant.cu
-    custom_ops/kernels/cuda/norm_rotate.cu
-    custom_ops/kernels/cuda/norm_rotate_backward.cu
-    custom_ops/kernels/cuda/packed_positions.cu
-    custom_ops/kernels/cuda/rotate.cu
-    custom_ops/kernels/cuda/rotate_staged.cu
-    custom_ops/kernels/cuda/softmax.cu
-    custom_ops/kernels/cuda/softmax_backward.cu
-    custom_ops/kernels/cuda/sum_heads.cu
-    custom_ops/kernels/cuda/table_gradients.cu)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS custom_ops/kernels/cuda/*.cu custom_ops/kernels/plan/*.cc)
+  target_sources(kernels PRIVATE ${cuda_sources})
   # Only here: with this defined, Paddle's other headers ask for those of cuDNN and cuBLAS.
   set_source_files_properties(custom_ops/core/device.cc
     PROPERTIES COMPILE_DEFINITIONS PADDLE_WITH_CUDA SKIP_PRECOMPILE_HEADERS ON)

@@ -4,6 +4,7 @@
 
 #include "custom_ops/compat/generator.h"
 #include "custom_ops/core/errors.h"
+#include "custom_ops/core/tensors.h"
 
 #ifdef PADDLE_WITH_CUDA
 #include "custom_ops/kernels/cuda/check.h"
@@ -71,7 +72,8 @@ uint64_t Device::DrawSeed() const {
 void Device::Run(const Work& work) const {
   const bool is_plain = work.IsPlainRotation();
 #ifdef PADDLE_WITH_CUDA
-  if (is_gpu()) return is_plain ? cuda::Rotate(work, stream_) : cuda::NormRotate(work, stream_);
+  if (is_gpu() && is_plain) return cuda::Rotate(work, stream_);
+  if (is_gpu()) return cuda::NormRotate(work, ScratchOn(place_), stream_);
 #endif
   is_plain ? cpu::Rotate(work) : cpu::NormRotate(work);
 }

@@ -40,14 +40,14 @@ FUSED_ROPE_INLINE Token RowSharers(const Work& work) {
           static_cast<uint32_t>(strides.seq ? 1 : work.seq)};
 }
 
-// Calls write(address, value) for each of the pair's entries in the tables' gradients.
-template <typename Entry, typename Real, typename Write>
-FUSED_ROPE_INLINE void StorePairSums(const Work& work, Token row, uint32_t pair,
-                                     const PairSums<Real>& sums, Write write) {
+// Calls write(offset, of_cos, of_sin) for each of the pair's entries in the tables' gradients,
+// which lie alike.
+template <typename Real, typename Write>
+FUSED_ROPE_INLINE void ForEachTableEntry(const Work& work, Token row, uint32_t pair,
+                                         const PairSums<Real>& sums, const Write& write) {
   const auto store = [&](uint32_t column, Real cos, Real sin) {
-    const int64_t at = work.cos_gradient.strides.OfToken(row) + column;  // Both lie alike.
-    write(static_cast<Entry*>(work.cos_gradient.data) + at, cos);
-    write(static_cast<Entry*>(work.sin_gradient.data) + at, work.angles.negates_sin ? -sin : sin);
+    write(work.cos_gradient.strides.OfToken(row) + column, cos,
+          work.angles.negates_sin ? -sin : sin);
   };
   if (work.angles.per_pair) return store(pair, sums.cos_a + sums.cos_b, sums.sin_a + sums.sin_b);
   const bool is_half = work.pairing == Pairing::kHalf;

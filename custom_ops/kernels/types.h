@@ -68,6 +68,8 @@ FUSED_ROPE_INLINE constexpr Int CeilDiv(Int n, Int d) {
   return (n + d - 1) / d;
 }
 
+FUSED_ROPE_INLINE uint32_t Min(uint32_t a, uint32_t b) { return a < b ? a : b; }
+
 // Narrow coordinates halve the instructions that an address costs. Offsets are still 64-bit.
 constexpr int64_t kMaxTokens = INT32_MAX;
 struct Token {

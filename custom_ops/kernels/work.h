@@ -51,7 +51,7 @@ enum class Norm : int { kNone, kEachHead, kAcrossHeads };
 struct Part {
   int heads = 0;            // None in an unused part.
   int heads_per_group = 1;  // Divides `heads`. See Strides::group.
-  int width = 0;            // Of a head: head_dim, except in forward for a part that is only copied.
+  int width = 0;  // Of a head: head_dim, except in forward for a part that is only copied.
   bool rotates = true;
   float scale = 1;
 
@@ -126,8 +126,8 @@ struct Work {
   }
 };
 
-// All need at least one element. Sums are float32 or wider, in an order that is the same from run to
-// run. On the CPU, every position must have its row in the tables.
+// All need at least one element. Sums are float32 or wider, in an order that is the same from run
+// to run. On the CPU, every position must have its row in the tables.
 namespace cpu {
 // From x to y: the first for plain rotations, and the second for any other work.
 void Rotate(const Work& work);
@@ -148,7 +148,7 @@ void SumHeads(const Work& work);
 // Likewise, on the current device. A position outside the tables turns its token's window to NaN.
 namespace cuda {
 void Rotate(const Work& work, CUstream_st* stream);
-void NormRotate(const Work& work, CUstream_st* stream);
+void NormRotate(const Work& work, const Scratch& scratch, CUstream_st* stream);
 void NormRotateBackward(const Work& work, const Scratch& scratch, CUstream_st* stream);
 void TableGradients(const Work& work, const Scratch& scratch, CUstream_st* stream);
 void SumHeads(const Work& work, CUstream_st* stream);

@@ -61,9 +61,11 @@ void SumRows(const Work& work) {
         AddToken<T>(work, {row.batch + i / sharers.seq, row.seq + i % sharers.seq}, sums);
       }
       for (uint32_t pair = 0; pair < sums.size(); ++pair) {
-        StorePairSums<Entry>(work, row, pair, sums[pair], [](Entry* to, double value) {
-          Assign(*to, static_cast<RealFor<T>>(value));
-        });
+        ForEachTableEntry(work, row, pair, sums[pair],
+                          [&](int64_t at, RealFor<T> cos, RealFor<T> sin) {
+                            Assign(static_cast<Entry*>(work.cos_gradient.data)[at], cos);
+                            Assign(static_cast<Entry*>(work.sin_gradient.data)[at], sin);
+                          });
       }
     }
   });

@@ -1,4 +1,5 @@
 // The copy engine of sm_90 and later, with which one thread moves a whole run of 16-byte vectors.
+// Without Card::has_bulk_copies, all of this does nothing.
 #pragma once
 
 #include "custom_ops/kernels/cuda/launch.cuh"
@@ -18,11 +19,6 @@ namespace fused_rope::cuda {
 #else
 #define FUSED_ROPE_BLOCK_MEMORY "shared::cluster"
 #endif
-
-// Where this is false, all that follows does nothing.
-inline bool HasBulkCopies(const void* any_kernel) {
-  return CUDART_VERSION >= 12000 && KernelsAwait(any_kernel);
-}
 
 __device__ inline uint32_t SharedAddress(const void* shared) {
   return __cvta_generic_to_shared(shared);

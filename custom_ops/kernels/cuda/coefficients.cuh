@@ -17,6 +17,24 @@ __device__ const Entry* RowOf(const Table& table, Token token, int64_t row) {
   return Settled(static_cast<const Entry*>(table.data) + table.RowOffset(token, row));
 }
 
+// As WithComputedAngles, for tables of cos and sin that are read a pair at a time.
+template <typename Entry, Pairing kPairing, bool kAreStrided = false, typename Use>
+__device__ void WithTables(const Angles& angles, Token token, uint32_t pairs, const Use& use) {
+  using Pair = PairCoefficients<float>;
+  const int64_t row = angles.positions.At(token);
+  if (!angles.HasRow(row)) return use([](uint32_t) { return Pair{NAN, NAN, NAN, NAN}; });
+  const Entry* const cos_row = RowOf<Entry>(angles.cos, token, row);
+  const Entry* const sin_row = RowOf<Entry>(angles.sin, token, row);
+  const float sign = angles.negates_sin ? -1 : 1;
+  use([&](uint32_t pair) {
+    const Starts at =
+        angles.per_pair ? Starts{pair, pair} : SlotLayout<1, kPairing>::Columns(pair, pairs);
+    const auto cos = Slot<Entry, 1>::Read(cos_row, at, kAreStrided ? angles.cos.column_stride : 1);
+    const auto sin = Slot<Entry, 1>::Read(sin_row, at, kAreStrided ? angles.sin.column_stride : 1);
+    return Pair{cos[0], sign * sin[0], cos[1], sign * sin[1]};
+  });
+}
+
 // Each thread reads its own entries. Other heads find them in L1, and no barrier is needed.
 template <typename TableEntry, typename Layout>
 class TableCoefficients {
@@ -24,19 +42,23 @@ class TableCoefficients {
   using Entry = TableEntry;
   using Real = RealFor<Entry>;
   static constexpr bool kReadsTables = true;
-  static constexpr int kSharedBytesPerSlot = 0;
 
   __device__ void Fetch(const Angles& angles, Token token, uint32_t slot, uint32_t pairs) {
     const int64_t row = angles.positions.At(token);
     if (angles.HasRow(row)) {
-      const uint2 columns = Layout::Columns(slot, pairs);
-      cos_ = Read(angles.cos, token, row, columns, angles.per_pair);
-      sin_ = Read(angles.sin, token, row, columns, angles.per_pair);
+      Read(angles, RowOf<Entry>(angles.cos, token, row), RowOf<Entry>(angles.sin, token, row),
+           Layout::Columns(slot, pairs));
     } else {
       Real nans[2 * Layout::kWidth];
       for (Real& value : nans) value = NAN;
       cos_ = sin_ = Entries::Rounded(nans);
     }
+  }
+
+  // Likewise, for a caller that knows where the rows are.
+  __device__ void Read(const Angles& angles, const Entry* cos, const Entry* sin, Starts columns) {
+    cos_ = ReadSlot(cos, angles.cos.column_stride, columns, angles.per_pair);
+    sin_ = ReadSlot(sin, angles.sin.column_stride, columns, angles.per_pair);
   }
 
   // For a later Fetch, which would otherwise queue behind the data's prefetches.
@@ -52,14 +74,15 @@ class TableCoefficients {
 
   __device__ void Finish(const Angles& angles, bool rotates) {
     const bool doubles = Layout::kPairsShareVector && angles.per_pair;
-    if (!rotates || !(doubles || angles.negates_sin)) return;  // One branch skips both.
-    if (doubles) {
-      for (auto* x : {&cos_.first, &cos_.second, &sin_.first, &sin_.second}) x->DoubleFirstHalf();
-    }
-    if (angles.negates_sin) {
-      sin_.first.Negate();
-      sin_.second.Negate();
-    }
+    IfRarely(rotates && (doubles || angles.negates_sin), [&] {
+      if (doubles) {
+        for (auto* x : {&cos_.first, &cos_.second, &sin_.first, &sin_.second}) x->DoubleFirstHalf();
+      }
+      if (angles.negates_sin) {
+        sin_.first.Negate();
+        sin_.second.Negate();
+      }
+    });
   }
 
   __device__ PairCoefficients<Real> operator[](int i) const {
@@ -69,80 +92,60 @@ class TableCoefficients {
  private:
   using Entries = Slot<Entry, Layout::kWidth>;
 
-  __device__ static Entries Read(const Table& table, Token token, int64_t row, uint2 columns,
-                                 bool per_pair) {
-    const Entry* entries = RowOf<Entry>(table, token, row);
+  __device__ static Entries ReadSlot(const Entry* entries, int64_t column_stride, Starts columns,
+                                     bool per_pair) {
     if constexpr (Layout::kPairsShareVector) {
       constexpr int kPairs = Layout::kWidth / 2;
       if (per_pair) {  // Finish doubles them, so that nothing waits for them here.
-        const Vector<Entry, kPairs> halves[] = {
-            Load<kPairs>(entries + columns.x / 2), {}, Load<kPairs>(entries + columns.y / 2), {}};
+        const Vector<Entry, kPairs> halves[] = {Load<kPairs>(entries + columns.first / 2),
+                                                {},
+                                                Load<kPairs>(entries + columns.second / 2),
+                                                {}};
         return BitCast<Entries>(halves);
       }
     } else if (per_pair) {
-      columns.x = columns.y = Layout::kPairing == Pairing::kHalf ? columns.x : columns.x / 2;
+      columns.first = columns.second =
+          Layout::kPairing == Pairing::kHalf ? columns.first : columns.first / 2;
     }
-    return Entries::Read(entries, columns, table.column_stride);
+    return Entries::Read(entries, columns, column_stride);
   }
 
   Entries cos_, sin_;
 };
 
-template <typename T, int kWidth>
-bool TablesAreAligned(const Angles& angles) {
-  const auto aligned = [&](const Table& table) {
-    const Strides strides{table.batch_stride, table.row_stride, 0, table.column_stride};
-    return angles.tables_are_wide ? IsAligned<RealFor<T>, kWidth>(table.data, strides)
-                                  : IsAligned<T, kWidth>(table.data, strides);
-  };
-  return angles.source != AngleSource::kCosSin || (aligned(angles.cos) && aligned(angles.sin));
-}
-
-// Threads split the trigonometry, and meet in shared memory. That has a cell for each slot of each
-// of the block's tokens.
+// For a block of [slots, rows of heads, tokens]. The rows split the trigonometry of each slot, and
+// meet in its cell of shared memory.
 template <typename T, typename Layout>
 class ComputedCoefficients {
  public:
-  using Real = RealFor<T>;
-  using Pair = PairCoefficients<Real>;
+  using Pair = PairCoefficients<RealFor<T>>;
   static constexpr bool kReadsTables = false;
-  static constexpr int kCellPairs = Layout::kWidth | 1;  // Odd, which avoids bank conflicts.
-  static constexpr int kSharedBytesPerSlot = kCellPairs * sizeof(Pair);
 
-  // By default, for a block that is shaped [slots, rows of heads, tokens].
-  __device__ explicit ComputedCoefficients(uint32_t cell = threadIdx.z * blockDim.x + threadIdx.x)
-      : cell_(cell) {}
-
-  // In such a block, the rows split each slot.
   __device__ void Fetch(const Angles& angles, Token token, uint32_t slot, uint32_t pairs) const {
-    Fill(angles, token, slot, 1, pairs, threadIdx.y, blockDim.y);
-  }
-
-  // The share of thread `rank` of `count` in so many `slots`, from this cell and `slot` on.
-  template <bool kListsThroughL1 = false>
-  __device__ void Fill(const Angles& angles, Token token, uint32_t slot, uint32_t slots,
-                       uint32_t pairs, uint32_t rank, uint32_t count) const {
-    const auto fill = [&](auto coefficients_of) {
+    WithComputedAngles<T, Layout::kPairing>(angles, token, pairs, [&](auto coefficients_of) {
 #pragma unroll 1
-      for (uint32_t n = rank; n < slots * Layout::kWidth; n += count) {
-        const uint32_t later = n / Layout::kWidth, i = n % Layout::kWidth;
-        Shared(later * kCellPairs + i) = coefficients_of(Layout::Pair(slot + later, i, pairs));
+      for (uint32_t i = threadIdx.y; i < Layout::kWidth; i += blockDim.y) {
+        Cell()[i] = coefficients_of(Layout::Pair(slot, i, pairs));
       }
-    };
-    WithComputedAngles<T, Layout::kPairing, kListsThroughL1>(angles, token, pairs, fill);
+    });
   }
 
   __device__ static void Prefetch(const Angles&, Token, uint32_t) {}
   __device__ static void Finish(const Angles&, bool) { __syncthreads(); }
-  __device__ Pair operator[](int i) const { return Shared(i); }
+  __device__ Pair operator[](int i) const { return Cell()[i]; }
 
  private:
-  __device__ Pair& Shared(uint32_t i) const {
-    extern __shared__ uint4 shared_memory[];
-    return (reinterpret_cast<Pair*>(shared_memory) + cell_ * kCellPairs)[i];
+  __device__ static Pair* Cell() {
+    const uint32_t cell = threadIdx.z * blockDim.x + threadIdx.x;
+    return SharedMemory<Pair>() + cell * CellPairs(Layout::kWidth);
   }
-
-  uint32_t cell_;
 };
+
+// Those of a listed instance.
+template <typename Listed, typename T = typename Listed::T,
+          typename Layout = typename Listed::Layout>
+using CoefficientsOf = std::conditional_t<
+    Listed::kTables == Tables::kNone, ComputedCoefficients<T, Layout>,
+    TableCoefficients<std::conditional_t<Listed::kTables == Tables::kFloat32, float, T>, Layout>>;
 
 }  // namespace fused_rope::cuda

@@ -13,7 +13,7 @@ __global__ void ConstantKernel(const ConstantParams params) {
 }  // namespace
 
 void Constant(const ConstantParams& params, cudaStream_t stream) {
-  LaunchKernel(ConstantKernel, {dim3(1), dim3(params.count), 0}, stream, params);
+  LaunchKernel(ConstantKernel, {{}, {}, {static_cast<uint32_t>(params.count)}}, stream, params);
 }
 
 }  // namespace fused_rope::cuda

@@ -1,20 +1,23 @@
-// Kernel launches that overlap the tail of the kernel before them, where the GPU can.
+// From a plan to a running kernel. Launches overlap the tail of the kernel before them, where the
+// GPU can.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
-#include <atomic>
+#include <sstream>
+#include <tuple>
+#include <utility>
 
 #include "custom_ops/kernels/cuda/check.h"
+#include "custom_ops/kernels/plan/slots.h"
 
 namespace fused_rope::cuda {
 
-constexpr int kWarpThreads = 32, kMaxBlockThreads = 1024;
-constexpr unsigned kWholeWarp = 0xffffffff;
+using namespace plan;
 
-// Threads ask L2 for what those so much later will read, at about 64 bytes each. From twice as far,
-// the data starts to be evicted before its turn.
-constexpr uint32_t kThreadsAhead = 40 << 10;
+constexpr unsigned kWholeWarp = 0xffffffff;
 
 // Every kernel that LaunchKernel starts must call this before it touches global memory.
 __device__ inline void AwaitEarlierKernels() {
@@ -24,95 +27,61 @@ __device__ inline void AwaitEarlierKernels() {
 #endif
 }
 
-// Of the current device. Each caller's `ask` runs once for it.
-template <typename Ask>
-bool Remembered(const Ask& ask) {
-  enum Answer : char { kUnknown, kNo, kYes };
-  constexpr int kMaxDevices = 64;
-  static std::atomic<Answer> answers[kMaxDevices];
-  int device;
-  Check(cudaGetDevice(&device), "name the current device");
-  if (device >= kMaxDevices) return ask();
-  if (answers[device] == kUnknown) answers[device] = ask() ? kYes : kNo;
-  return answers[device] == kYes;
+// The block's dynamic shared memory, from so many bytes on, which are whole vectors.
+template <typename T>
+__device__ T* SharedMemory(uint32_t start = 0) {
+  extern __shared__ uint4 shared_memory[];
+  return reinterpret_cast<T*>(shared_memory + start / sizeof(uint4));
 }
 
-// The loaded code decides, not the card: Hopper may be running PTX that was made without the wait.
-inline bool KernelsAwait(const void* any_kernel) {
-  return Remembered([&] {
-    cudaFuncAttributes attributes;
-    Check(cudaFuncGetAttributes(&attributes, any_kernel), "find code for this GPU in the build");
-    return attributes.ptxVersion >= 90;
-  });
-}
+// The current device's.
+const Card& CurrentCard();
 
-// A graph captures such a launch only from CUDA 12.3. A driver may be older than the toolkit.
-inline bool GraphsCanOverlap() {
-  static const bool can = [] {
-    int driver;
-    Check(cudaDriverGetVersion(&driver), "name the driver's version");
-    return CUDART_VERSION >= 12030 && driver >= 12030;
-  }();
-  return can;
-}
-
-inline int DeviceAttribute(cudaDeviceAttr attribute) {
-  int device, value;
-  Check(cudaGetDevice(&device), "name the current device");
-  Check(cudaDeviceGetAttribute(&value, attribute, device), "describe the device");
-  return value;
-}
-
-// Whether a multiprocessor's share of the bandwidth is over 30 GB/s. An H100's is 25, an H200's 36.
-inline bool MemoryOutrunsInstructions() {
-  return Remembered([] {
-    const double transfers = 2e3 * DeviceAttribute(cudaDevAttrMemoryClockRate);
-    const double bytes = transfers * DeviceAttribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
-    return bytes > 30e9 * DeviceAttribute(cudaDevAttrMultiProcessorCount);
-  });
-}
-
-constexpr int kMaxStaticSharedBytes = 16 << 10;  // No kernel that also has dynamic ones takes more.
-
-inline int MaxSharedBytes() {
-  return DeviceAttribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kMaxStaticSharedBytes;
-}
-
-// Beyond 48 KiB a kernel must ask. It asks for all, so that no host thread lowers another's limit.
-template <typename Kernel>
-void AllowSharedBytes(Kernel kernel, size_t bytes) {
-  if (bytes + kMaxStaticSharedBytes <= 48 << 10) return;
-  Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, MaxSharedBytes()),
-        "allow a kernel its shared memory");
-}
-
-template <typename Kernel>
-int BlocksInOneWave(Kernel kernel, int threads, size_t shared_bytes) {
-  AllowSharedBytes(kernel, shared_bytes);
-  int each;
-  Check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, shared_bytes),
-        "find a kernel's occupancy");
-  return DeviceAttribute(cudaDevAttrMultiProcessorCount) * each;
-}
-
-struct LaunchShape {
-  dim3 grid;
-  dim3 block;
-  size_t shared_bytes;
-};
+// `arguments` point to the kernel's. The launch's instance is not read.
+void LaunchUntyped(const void* kernel, const Launch& launch, cudaStream_t stream, void** arguments);
 
 template <typename... Args>
-void LaunchKernel(void (*kernel)(Args...), const LaunchShape& shape, cudaStream_t stream,
+void LaunchKernel(void (*kernel)(Args...), const Launch& launch, cudaStream_t stream,
                   const Args&... args) {
-  AllowSharedBytes(kernel, shape.shared_bytes);
-  cudaLaunchAttribute overlap;
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const unsigned attributes =
-      GraphsCanOverlap() && KernelsAwait(reinterpret_cast<const void*>(kernel));
-  const cudaLaunchConfig_t config{shape.grid, shape.block, shape.shared_bytes,
-                                  stream,     &overlap,    attributes};
-  Check(cudaLaunchKernelEx(&config, kernel, args...), "launch a kernel");
+  void* arguments[] = {const_cast<Args*>(&args)...};
+  LaunchUntyped(reinterpret_cast<const void*>(kernel), launch, stream, arguments);
+}
+
+// With FUSED_ROPE_PRINT_PLANS=1, each line goes to standard error the first time that it comes.
+bool PrintsPlans();
+void PrintOnce(const std::string& line);
+
+template <typename Plan>
+const Plan& Printed(const Plan& plan) {
+  if (!PrintsPlans()) return plan;
+  std::ostringstream line;
+  line << plan;
+  PrintOnce(line.str());
+  return plan;
+}
+
+// A listed instance, as types.
+template <Kernel kKernel, int kIndex>
+struct Listed {
+  static constexpr Instance kInstance = kInstances.Of(kKernel).first[kIndex];
+  static constexpr Tables kTables = kInstance.tables;
+  using T = std::tuple_element_t<static_cast<int>(kInstance.dtype),
+                                 std::tuple<__half, __nv_bfloat16, float, double>>;
+  using Layout = SlotLayout<kInstance.width, kInstance.pairing>;
+};
+
+template <Kernel kKernel, typename Get, int... kIndex>
+auto KernelAt(int index, const Get& get, std::integer_sequence<int, kIndex...>) {
+  static const std::array kernels{get(Listed<kKernel, kIndex>{})...};
+  return kernels[index];
+}
+
+// Compiles `get(Listed<kKernel, i>{})`, a pointer to a kernel, for each listed instance of kKernel.
+// Returns the one for this launch.
+template <Kernel kKernel, typename Get>
+auto KernelFor(const Launch& launch, const Get& get) {
+  return KernelAt<kKernel>(IndexOf(launch.instance), get,
+                           std::make_integer_sequence<int, kInstances.Of(kKernel).size()>{});
 }
 
 }  // namespace fused_rope::cuda

@@ -1,210 +1,218 @@
-// With n = x / rms and u = scale * (the transposed rotation of the output's gradient):
+// With x and g, the gradient of y, as [tokens, heads, width], and means over what is normalised
+// together:
+//
+//   u = scale * (g * cos - turn(g * sin)),    n = x / rms,    rms = sqrt(mean(x^2) + eps)
 //   x's gradient = (u * weight - n * mean(u * weight * n)) / rms
-//   the weight's gradient = the sum over heads and tokens of u * n
-#include "custom_ops/kernels/cuda/norm_rotate.cuh"
-#include "custom_ops/kernels/cuda/norm_weight_gradient.cuh"
+//   the weight's gradient = the sum of u * n over the tokens, and over the heads that share it
+#include "custom_ops/kernels/cuda/norm_angles.cuh"
+#include "custom_ops/kernels/cuda/sum_rows.h"
 
 namespace fused_rope::cuda {
 namespace {
 
-constexpr int kMostThreadsWithRegisters = 512;
+// For each weight, rows of partial sums of its gradient.
+struct WeightRows {
+  float* of_part[kWeightedParts];
+};
 
-template <typename Lane>
-__global__ void __launch_bounds__(Lane::kMaxThreads)
-    BackwardKernel(const __grid_constant__ NormRotateParams params,
-                   const __grid_constant__ NormTiling tiling,
-                   const __grid_constant__ Partials partials) {
-  using T = typename Lane::T;
-  using Data = typename Lane::Data;
-  using Sums = Slot<float, Lane::kWidth>;
-  constexpr int kHeads = Lane::kHeads, kCount = Lane::kCount;
-  constexpr bool kOnePass = Lane::kOnePass, kReadsTables = Lane::Coefficients::kReadsTables;
-  Lane lane(params, tiling);
-  const Part& part = lane.part;
-  Kept<Lane> in_registers;
-  Kept<Lane>& kept = kOnePass && Lane::kMaxThreads > kMostThreadsWithRegisters
-                         ? Kept<Lane>::Of(threadIdx.x, tiling)
-                         : in_registers;
+// What a thread keeps from step to step: for each of its heads, or once if they must share a
+// weight.
+template <typename Thread>
+struct alignas(kVectorBytes) WeightState {
+  typename Thread::Values weights[Thread::kStateHeads];  // With their offset.
+  typename Thread::Values gradient[Thread::kStateHeads];
+  float4 padding;
+};
 
-  // The lane's rows in the first token.
-  const T *first_x, *first_gradient;
-  T* first_result;
-  const auto settle = [&] {
-    first_x = Settled(static_cast<const T*>(part.x) + lane.Start(part.x_strides));
-    first_gradient = Settled(static_cast<const T*>(part.y.data) + lane.Start(part.y.strides));
-    first_result = Settled(static_cast<T*>(part.x_gradient) + lane.Start(part.x_gradient_strides));
-#pragma unroll
-    for (int h = 0; h < Kept<Lane>::kHeads; ++h) {
-      float weights[kCount] = {};
-      lane.ReadWeights(weights, h);
-      for (int i = 0; i < kCount; ++i) {
-        kept.weights[h][i] = weights[i] + lane.WeightOffset();
-        kept.weight_gradient[h][i] = 0;
-      }
+// Adds up the block's sums for each weight over its teams, and writes its row of them. Threads of
+// the same rank in their teams hold the same elements, and each adds up a few of those.
+template <typename Thread>
+__device__ void StoreWeightRows(const Thread& thread, WeightState<Thread> own,
+                                const WeightRows& rows) {
+  constexpr uint32_t kHeads = Thread::kStateHeads, kWidth = Thread::kWidth, kCount = Thread::kCount;
+  const NormSection& section = thread.section;
+  const NormPlace& at = thread.at;
+  const uint32_t size = section.team_threads.divisor(), teams = section.block_teams;
+  const bool takes_part = at.team < teams && at.heads > 0;
+  if (!section.spans_heads) {  // Then the row's heads share the weight.
+    for (uint32_t n = kCount; n < kHeads * kCount; ++n) {
+      own.gradient[0][n % kCount] += own.gradient[n / kCount][n % kCount];
     }
+  }
+
+  // In chunks of up to 16 bytes, as [chunks, teams, ranks].
+  constexpr uint32_t kChunk = kWidth < 4 ? kWidth : 4;
+  using Chunk = Vector<float, kChunk>;
+  Chunk* const all = SharedMemory<Chunk>() + at.rank;
+  __syncthreads();
+#pragma unroll
+  for (uint32_t n = 0; n < kHeads * kCount; n += kChunk) {
+    const Chunk chunk = Chunk::Rounded(own.gradient[n / kCount] + n % kCount);
+    if (takes_part) all[(n / kChunk * teams + at.team) * size] = chunk;
+  }
+  __syncthreads();
+  if (!takes_part) return;
+
+  const uint32_t first_unit =
+      section.pieces.Quotient(section.token_teams.Remainder(at.block * teams));
+  const int64_t row = section.pieces.Quotient(at.block);
+  const uint32_t held = (section.spans_heads ? at.heads : 1) * kCount;
+#pragma unroll 1
+  for (uint32_t job = at.team; job < kWeightedParts * held / kChunk; job += teams) {
+    const uint32_t which = job % kWeightedParts, n = job / kWeightedParts * kChunk;
+    const Part& part = thread.work.parts[which];
+    if (!part.weight || !section.Has(which)) continue;
+    Chunk sum{};
+#pragma unroll 4
+    for (uint32_t team = 0, unit = first_unit; team < teams; ++team) {
+      const Chunk chunk = all[(n / kChunk * teams + team) * size];
+      const bool counts = unit >= section.first_unit[which] && unit < section.first_unit[which + 1];
+      for (int i = 0; i < kChunk; ++i) sum.elements[i] += counts ? chunk[i] : 0;
+      unit = unit + 1 == section.Units() ? 0 : unit + 1;
+    }
+    const uint32_t start = n % kCount < kWidth ? thread.in_x.first : thread.in_x.second;
+    Store(rows.of_part[which] + row * part.NormSize() + thread.WeightStart(n / kCount) + start +
+              n % kWidth,
+          sum);
+  }
+}
+
+template <typename Listed>
+__global__ void __launch_bounds__(Listed::kInstance.threads, 1)
+    NormBackwardKernel(const __grid_constant__ Work work, const __grid_constant__ NormTiling tiling,
+                       const PieceSums pieces, const __grid_constant__ WeightRows rows) {
+  using Thread = NormThread<Listed>;
+  using T = typename Thread::T;
+  using Layout = typename Thread::Layout;
+  using Data = typename Thread::Data;
+  constexpr int kHeads = Thread::kHeads, kStateHeads = Thread::kStateHeads, kCount = Thread::kCount;
+  // Behind a branch, ptxas starts the tables' loads only once the gradient has arrived. So with one
+  // head, every thread rotates, and those outside the window drop the result.
+  constexpr bool kIsBranchFree = kHeads == 1 && !Thread::kHasCells;
+  static_assert(sizeof(WeightState<Thread>) == Thread::kStateBytes);
+
+  // Locate.
+  const Thread thread(work, tiling);
+  const Part& part = thread.part;
+  const T *x_row = thread.RowIn(part.x, thread.token), *y_row = thread.RowIn(part.y, thread.token);
+  T* result_row = thread.RowIn(part.x_gradient, thread.token);
+  NormAngles<Listed> angles(thread, thread.token);
+  Token last;
+  const bool overhangs = !thread.Locate(tiling.block_steps - 1, last);
+  const uint32_t own_steps = Pinned(thread.has_token ? tiling.block_steps - overhangs : 0);
+  const auto prefetch = [&](const StepBytes& ahead) {
+    thread.Prefetch(Moved(y_row, ahead.y), part.y.strides);
+    if (thread.normalises) thread.Prefetch(Moved(x_row, ahead.x), part.x.strides);
+    angles.Prefetch(ahead);
   };
+
+  // Read the weights, while the first data is on its way to L2.
+  WeightState<Thread> in_registers;
+  WeightState<Thread>& state =
+      Thread::kStateIsShared ? SharedMemory<WeightState<Thread>>(tiling.cell_bytes)[threadIdx.x]
+                             : in_registers;
   AwaitEarlierKernels();
-  if (kOnePass) settle();
-
-#pragma unroll 1
-  for (uint32_t step = 0; step < tiling.stripe_stops; ++step) {
-    const uint32_t stop = lane.Stripe() + step;
-    const Visit visit = lane.At(stop);
-    const auto prefetch = [&] {
-      lane.PrefetchAfter(stop, [&](Token later) {
-        lane.Prefetch(first_gradient + part.y.strides.OfToken(later), part.y.strides);
-        if (!lane.Normalises()) return;
-        lane.Prefetch(first_x + part.x_strides.OfToken(later), part.x_strides);
-      });
-    };
-    Data x[kHeads];
-    typename Lane::Values u;  // Without the scale.
-    const auto read = [&] {
-      if (!kOnePass) settle();
-      Data gradient[kHeads];
-      lane.Read(gradient, first_gradient + part.y.strides.OfToken(visit.token), part.y.strides,
-                lane.InY());
-      for (Data& slot : x) slot = {};
-      if (lane.Normalises()) {
-        lane.Read(x, first_x + part.x_strides.OfToken(visit.token), part.x_strides, lane.InX());
-      }
-      if (!kReadsTables) __syncthreads();  // The last coefficients are about to be overwritten.
-      auto coefficients = lane.Fetch(stop, visit.token);
-      if (!kReadsTables) prefetch();
+  if (pieces.is_first_pass && thread.HasNothingToSum()) return;
+  prefetch({});
 #pragma unroll
-      for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
-      lane.template Rotate<true>(u, coefficients);
-    };
-
-    float sums[2 * kHeads] = {};
-    lane.ForEachPass([&] {
-      read();
-      if (!lane.section.normalises) return;
-#pragma unroll
-      for (int h = 0; h < kHeads; ++h) {
-        sums[2 * h] += lane.SumOf(h, [&](int i) { return x[h][i] * x[h][i]; });
-        sums[2 * h + 1] +=
-            lane.SumOf(h, [&](int i) { return u[h][i] * kept.WeightsOf(h)[i] * x[h][i]; });
-      }
-    });
-    if (kReadsTables) prefetch();  // Late, so that L2 holds less at a time.
-    lane.Sum(sums, step);
-
-    lane.ForEachPassBack(read, [&] {
-      const GroupedStrides& strides = part.x_gradient_strides;
-      T* result = first_result + strides.OfToken(visit.token);
-#pragma unroll
-      for (int h = 0; h < kHeads; ++h, result += strides.head) {
-        if (!visit.exists || !lane.Holds(h)) break;
-        const float inverse_rms = lane.InverseRms(sums[2 * h]), factor = part.scale * inverse_rms;
-        const float mean = lane.Normalises() ? sums[2 * h + 1] * lane.section.inverse_size : 0;
-        const float along_x = factor * mean * inverse_rms * inverse_rms;
-        auto& so_far = kept.GradientOf(h);
-        float* const partial =
-            !kOnePass && part.weight ? partials.Of(lane, lane.which, h) : nullptr;
-        if (partial) Sums::Read(partial, lane.InX(), 1).Widen(so_far);
-        float values[kCount];
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) {
-          // Scaling u * weight would keep that in registers.
-          const float scaled = factor * u[h][i];
-          values[i] = scaled * kept.WeightsOf(h)[i] - along_x * x[h][i];
-          so_far[i] += scaled * x[h][i];
-        }
-        Data::Rounded(values).Write(Settled(result), lane.InX(), strides.element);
-        if (partial) Sums::Rounded(so_far).Write(partial, lane.InX(), 1);
-      }
-    });
-  }
-#pragma unroll 1
-  for (int i = 0; kOnePass && i < kWeightedParts; ++i) {
-    if (!params.parts[i].weight || !lane.section.Has(i)) continue;
-    StorePartials(kept.weight_gradient, lane, i, partials);
-  }
-}
-
-// Returns false if the work needs more passes than this instance has, or more threads than `most`.
-template <typename Lane>
-bool TryLaunch(const NormRotateParams& params, const Scratch& scratch, cudaStream_t stream,
-               uint32_t most = Lane::kMaxThreads) {
-  const auto kernel = BackwardKernel<Lane>;
-  // A part with few heads would spend longer on its angles, and one wave ends with its slowest.
-  const bool mixes_parts = !Lane::Coefficients::kReadsTables;
-  NormPlan plan = Lane::Plan(params, Lane::kOnePass ? sizeof(Kept<Lane>) : 0, mixes_parts);
-  if (!plan.Fits() || plan.threads() > most) return false;
-  if (!params.HasWeights()) {
-    const LaunchShape shape = plan.StripeForEachStop();
-    LaunchKernel(kernel, shape, stream, params, plan.tiling(), Partials{});
-    return true;
-  }
-  const int blocks = BlocksInOneWave(kernel, plan.threads(), plan.SharedBytes());
-  const LaunchShape shape = plan.OneStripe(blocks);
-  const Partials partials = MakePartials(params, plan.tiling(), Lane::kOnePass, scratch, stream);
-  LaunchKernel(kernel, shape, stream, params, plan.tiling(), partials);
-  SumPartials<typename Lane::T>(params, partials, stream);
-  return true;
-}
-
-template <typename T, typename Layout, typename Coefficients, int kThreads, int kBytes = 32,
-          Reach kReach = Reach::kAcrossHeads>
-using RowsOf = Lane<T, Layout, Coefficients, HeadsFor<T, Layout>(kBytes), kThreads, kReach>;
-
-// For heads that are each normalised alone, and so share a weight, which registers can hold.
-template <typename T, typename Layout, typename Coefficients>
-bool TryLaunchWithRegisters(const NormRotateParams& params, const Scratch& scratch,
-                            cudaStream_t stream) {
-  constexpr int kThreads = kMostThreadsWithRegisters;
-  using Short = RowsOf<T, Layout, Coefficients, kThreads, 32, Reach::kOneRow>;
-  using Long = RowsOf<T, Layout, Coefficients, kThreads, 64, Reach::kOneRow>;
-  constexpr bool kHasWidestVectors = kIsWidest<typename Short::Data>;
-  // Where memory is the bound, the fewest loads in flight are fastest. A multiprocessor still needs
-  // a second block, to work while the first waits for its sums.
-  if constexpr (kHasWidestVectors) {
-    if (!MemoryOutrunsInstructions())
-      return TryLaunch<Short>(params, scratch, stream, kThreads / 2);
-  }
-  // Elsewhere long rows save instructions. With the widest tables they would spill, and the
-  // caller's greater number of threads does better.
-  if constexpr (!kHasWidestVectors || !Coefficients::kReadsTables) {
-    if (FillsRows(params, Long::kHeads)) return TryLaunch<Long>(params, scratch, stream);
-  }
-  return false;
-}
-
-template <typename T, typename Layout, typename Coefficients>
-void Launch(const NormRotateParams& params, const Scratch& scratch, cudaStream_t stream) {
-  constexpr bool kHasLone = kHasLoneLane<T, Layout, Coefficients>;
-  if constexpr (kHasLone) {
-    using Lone = Lane<T, Layout, Coefficients, 1, 1024>;
-    if (params.HasLoneHead() && TryLaunch<Lone>(params, scratch, stream)) return;
-  }
-  if constexpr (Layout::kWidth > 1 && !kIsWide<Coefficients>) {
-    const bool spans_heads =
-        std::any_of(std::begin(params.parts), std::end(params.parts),
-                    [](const Part& x) { return x.norm == Norm::kAcrossHeads; });
-    if (!spans_heads && TryLaunchWithRegisters<T, Layout, Coefficients>(params, scratch, stream)) {
-      return;
+  for (int h = 0; h < kStateHeads; ++h) {
+    float weights[kCount];
+    thread.ReadWeights(weights, h < thread.at.heads ? h : 0);
+    for (int i = 0; i < kCount; ++i) {
+      state.weights[h][i] = weights[i];
+      state.gradient[h][i] = 0;
     }
-    if (TryLaunch<RowsOf<T, Layout, Coefficients, 768>>(params, scratch, stream)) return;
-    if (TryLaunch<RowsOf<T, Layout, Coefficients, 1024>>(params, scratch, stream)) return;
-  } else {
-    using Few = RowsOf<T, Layout, Coefficients, kMostThreadsWithRegisters>;
-    if (TryLaunch<Few>(params, scratch, stream)) return;
   }
-  using Multipass = MultipassLane<T, Layout, Coefficients, kHasLone ? 768 : 512>;
-  if (TryLaunch<Multipass>(params, scratch, stream)) return;
-  throw std::logic_error("no block of the norm's backward fits this GPU");
+
+#pragma unroll 1
+  for (uint32_t step = 0; step < tiling.block_steps; ++step) {
+    const bool has_token = step < own_steps;
+    const auto holds = [&](int h) { return has_token && (h == 0 || h < thread.at.heads); };
+    const bool prefetches = thread.at.step + step < tiling.prefetching_steps;
+
+    // Load. What is left out is zeros, or else the last step's values would keep their registers.
+    Data gradient[kHeads] = {}, x[kHeads] = {};
+    thread.Read(gradient, y_row, part.y.strides, thread.in_y);
+    if (thread.normalises) thread.Read(x, x_row, part.x.strides, thread.in_x);
+    typename NormAngles<Listed>::Coefficients coefficients;
+    angles.Prepare(step);
+    angles.Load(coefficients);
+    if (Thread::kHasCells && prefetches) prefetch(tiling.to_prefetch[thread.at.part]);
+
+    // Rotate back.
+    float u[kHeads][kCount];  // Without the scale.
+    for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
+    if (kIsBranchFree || (thread.rotates && has_token)) {
+      float turned[kHeads][kCount];
+      memcpy(turned, u, sizeof(u));
+      angles.Finish(coefficients);
+      RotateValues<Layout, true>(turned, coefficients, /*reorders=*/false);
+#pragma unroll
+      for (int n = 0; n < kHeads * kCount; ++n) {
+        if (thread.rotates) u[n / kCount][n % kCount] = turned[n / kCount][n % kCount];
+      }
+    }
+    thread.IfReorders([&] {
+      for (auto& slot : u) Reorder<Layout, true>(slot);
+    });
+
+    // Sum.
+    float sums[2 * kHeads];
+#pragma unroll
+    for (int h = 0; h < kHeads; ++h) {
+      const float squares = thread.SumOf([&](int i) { return x[h][i] * x[h][i]; });
+      const float along = thread.SumOf(
+          [&](int i) { return u[h][i] * state.weights[h % kStateHeads][i] * x[h][i]; });
+      sums[2 * h] = holds(h) ? squares : 0;
+      sums[2 * h + 1] = holds(h) ? along : 0;
+    }
+    // Late, so that L2 holds less at a time.
+    if (!Thread::kHasCells && prefetches) prefetch(tiling.to_prefetch[thread.at.part]);
+    thread.Sum(sums, step, pieces);
+
+    // Store x's gradient, and add to the weight's.
+    const Strides& strides = part.x_gradient.strides;
+    thread.ForEachHead(result_row, thread.HeadStep(strides), [&](int h, T* head) {
+      if (!has_token || pieces.is_first_pass) return;
+      const float inverse_rms = thread.InverseRms(sums[2 * h]);
+      const float mean = sums[2 * h + 1] * thread.section.inverse_size;
+      const float factor = part.scale * (thread.normalises ? inverse_rms : 1);
+      const float along_x = thread.normalises ? factor * mean * inverse_rms * inverse_rms : 0;
+      float values[kCount];
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        const float scaled = factor * u[h][i];
+        values[i] = scaled * state.weights[h % kStateHeads][i] - along_x * x[h][i];
+        // Reading all of the state from shared memory at once would spill registers.
+        if (Thread::kStateIsShared && i == Thread::kWidth - 1) KeepAccessesInOrder();
+        state.gradient[h % kStateHeads][i] += scaled * x[h][i];
+      }
+      Data::Rounded(values).Write(head, thread.in_x, strides.element);
+    });
+
+    if (step + 1 >= own_steps) continue;
+    const StepBytes& by = tiling.one_step[thread.at.part];
+    x_row = Moved(x_row, by.x);
+    y_row = Moved(y_row, by.y);
+    result_row = Moved(result_row, by.x_gradient);
+    angles.Move(by);
+  }
+
+  // The thread finds its place again, which spares the loop the registers.
+  if (!rows.of_part[0] || pieces.is_first_pass) return;
+  StoreWeightRows(Thread(work, tiling, Pinned(threadIdx.x)), state, rows);
 }
 
 }  // namespace
 
-void NormRotateBackward(const NormRotateParams& given, const Scratch& scratch,
-                        cudaStream_t stream) {
-  WithNormKernel(given, [&](const NormRotateParams& params, auto data, auto layout,
-                            auto coefficients) {
-    Launch<typename decltype(data)::Type, decltype(layout), typename decltype(coefficients)::Type>(
-        params, scratch, stream);
-  });
+void NormRotateBackward(const Work& work, const Scratch& scratch, cudaStream_t stream) {
+  const NormPlan plan = PlanNorm(Kernel::kNormBackward, work, CurrentCard());
+  const auto kernel = KernelFor<Kernel::kNormBackward>(
+      Printed(plan).launch, [](auto listed) { return NormBackwardKernel<decltype(listed)>; });
+  float* const rows = RowsFor(plan.sum, scratch);
+  const WeightRows of_weights{rows, rows + plan.sum.StartOf(1)};
+  LaunchNormPasses(kernel, plan, scratch, stream, of_weights);
+  SumRows(plan.sum, rows, stream);
 }
 
 }  // namespace fused_rope::cuda

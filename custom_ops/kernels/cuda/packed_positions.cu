@@ -16,8 +16,8 @@ __global__ void PackedPositionsKernel(const PackedPositionsParams params) {
 }  // namespace
 
 void PackedPositions(const PackedPositionsParams& params, cudaStream_t stream) {
-  const dim3 grid(CeilDiv(params.tokens, kBlockThreads));
-  LaunchKernel(PackedPositionsKernel, {grid, dim3(kBlockThreads), 0}, stream, params);
+  const Dim3 grid{CheckedBlocks(CeilDiv(params.tokens, kBlockThreads))};
+  LaunchKernel(PackedPositionsKernel, {{}, grid, {kBlockThreads}}, stream, params);
 }
 
 }  // namespace fused_rope::cuda

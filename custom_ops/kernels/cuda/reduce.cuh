@@ -2,31 +2,9 @@
 #pragma once
 
 #include "custom_ops/kernels/cuda/launch.cuh"
-#include "custom_ops/kernels/types.h"
+#include "custom_ops/kernels/plan/teams.h"
 
 namespace fused_rope::cuda {
-
-constexpr int kMaxTeams = 176;  // In a block, unless they fit within its warps.
-
-// How the teams of a block lie in its warps, from the cheapest to reduce to the dearest.
-enum class Fit : uint8_t { kWithinWarp, kWholeWarps, kAnywhere };
-
-FUSED_ROPE_INLINE Fit FitOf(uint32_t team_threads) {
-  if (team_threads <= kWarpThreads && (team_threads & (team_threads - 1)) == 0) {
-    return Fit::kWithinWarp;
-  }
-  return team_threads % kWarpThreads == 0 ? Fit::kWholeWarps : Fit::kAnywhere;
-}
-
-// Teams that fit the warps reduce so much faster that a fifth of their threads may idle.
-inline uint32_t TeamSizeFor(uint32_t threads) {
-  uint32_t padded = threads;
-  while (FitOf(padded) == Fit::kAnywhere) ++padded;
-  return 5 * threads >= 4 * padded ? padded : threads;
-}
-
-// So a team that does not fit has at most 102 threads, which lie in at most so many warps.
-constexpr uint32_t kMaxPieces = 5;
 
 // Consecutive threads that reduce together, as one of them sees it. A block's are all of one size.
 struct Team {
@@ -50,24 +28,24 @@ struct Team {
     const Fit fit = FitOf(size);
     if (fit == Fit::kWithinWarp) return butterfly(size);
 
-    // Warps cut a team into pieces. The first thread of each gathers it and shares the result.
-    // From one piece to the next, the team's number or the warp goes up. So their sum is unique.
-    __shared__ __align__(16) float all_pieces[2][kMaxTeams + kWarpThreads][kCount];
+    // Warps cut a team into shares. The first thread of each adds it up and publishes the result.
+    // From one share to the next, the team's number or the warp goes up. So their sum is unique.
+    __shared__ __align__(16) float all_shares[2][kMaxTeams + kWarpThreads][kCount];
     uint32_t first = number * size;
     asm volatile("" : "+r"(first));  // Else a caller's loop keeps all that follows in registers.
     const uint32_t thread = first + rank, lane = thread % kWarpThreads;
-    float (*const pieces)[kCount] = all_pieces[turn % 2] + number;
-    float (*const own)[kCount] = pieces + first / kWarpThreads;
-    const auto share = [&] {
+    float (*const shares)[kCount] = all_shares[turn % 2] + number;
+    float (*const own)[kCount] = shares + first / kWarpThreads;
+    const auto publish = [&] {
       if (rank == 0 || lane == 0) {
-        for (int i = 0; i < kCount; ++i) pieces[thread / kWarpThreads][i] = values[i];
+        for (int i = 0; i < kCount; ++i) shares[thread / kWarpThreads][i] = values[i];
       }
       __syncthreads();
     };
 
     if (fit == Fit::kWholeWarps) {
       butterfly(kWarpThreads);
-      share();
+      publish();
       const uint32_t warps = size / kWarpThreads, lanes = 1 << (32 - __clz(warps - 1));
       const uint32_t warp = lane & (lanes - 1);
       for (int i = 0; i < kCount; ++i) values[i] = warp < warps ? own[warp][i] : identity;
@@ -82,14 +60,14 @@ struct Team {
         if (step <= followers) x = combine(x, other);
       }
     }
-    share();
+    publish();
     const uint32_t more = (first % kWarpThreads + size - 1) / kWarpThreads;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) values[i] = own[0][i];
 #pragma unroll
-    for (uint32_t piece = 1; piece < kMaxPieces; ++piece) {
-      if (piece > more) break;
-      for (int i = 0; i < kCount; ++i) values[i] = combine(values[i], own[piece][i]);
+    for (uint32_t share = 1; share < kMaxWarpsOfUnfitTeam; ++share) {
+      if (share > more) break;
+      for (int i = 0; i < kCount; ++i) values[i] = combine(values[i], own[share][i]);
     }
   }
 

@@ -1,14 +1,11 @@
 // The rotation of slots, for every kernel that does one.
 #pragma once
 
-#include <algorithm>
-
-#include "custom_ops/kernels/cuda/tiling.cuh"
-#include "custom_ops/kernels/rotate.h"
+#include "custom_ops/kernels/cuda/coefficients.cuh"
 
 namespace fused_rope::cuda {
 
-// Whether an instance can be asked for RotateParams::from_adjacent. The others spare the test.
+// Whether an instance can be asked for Work::from_adjacent. The others spare the test.
 template <typename Layout, typename Coefficients>
 constexpr bool kMayReorder = Layout::kPairing == Pairing::kHalf && Coefficients::kReadsTables;
 
@@ -27,7 +24,7 @@ __device__ void Reorder(AnySlot& slot) {
   memcpy(&slot, to, sizeof(slot));
 }
 
-// Calls `rotate` on a slot of several heads, as RotateParams::from_adjacent asks if `reorders`.
+// Calls `rotate` on a slot of several heads, as Work::from_adjacent asks if `reorders`.
 template <typename Layout, bool kTransposed, typename Heads, typename Rotate>
 __device__ void WithReordering(Heads& heads, bool reorders, const Rotate& rotate) {
   if (kTransposed) rotate();
@@ -67,23 +64,6 @@ __device__ void RotateSlots(Slot<T, Layout::kWidth> (&slots)[kHeads],
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) slots[h] = Slot<T, Layout::kWidth>::Rounded(values[h]);
   });
-}
-
-template <typename T, int kWidth>
-bool OperandsAreAligned(const RotateParams& params) {
-  return std::all_of(std::begin(params.operands), std::end(params.operands), [](const Operand& x) {
-    return x.heads == 0 ||
-           (IsAligned<T, kWidth>(x.in, x.in_strides) && IsAligned<T, kWidth>(x.out, x.out_strides));
-  });
-}
-
-// WithWidestSlots, for a kernel that touches no data but the operands.
-template <typename T, int kLeastBytes, typename Body>
-void WithOperandSlots(const RotateParams& params, Body&& body) {
-  const auto fits = [&](auto width) {
-    return OperandsAreAligned<T, decltype(width)::value>(params);
-  };
-  WithWidestSlots<T, kLeastBytes>(params, fits, body);
 }
 
 }  // namespace fused_rope::cuda

@@ -1,12 +1,9 @@
-// The rotation through shared memory, for heads that do not split into whole vectors.
 #pragma once
 
-#include "custom_ops/kernels/rotate.h"
+#include "custom_ops/kernels/plan/rotate.h"
 
 namespace fused_rope::cuda {
 
-// Returns false, and does nothing, unless the GPU has bulk copies and the data is 16-bit and lies
-// in contiguous runs.
-bool TryRotateStaged(const RotateParams& params, CUstream_st* stream);
+void RotateStaged(const plan::RotatePlan& plan, CUstream_st* stream);
 
 }  // namespace fused_rope::cuda

@@ -1,30 +1,12 @@
-// How the softmax kernels share out rows, and what each of them does with its share. Rows too long
-// for one block to hold are read twice, a span at a time.
+// What the softmax kernels have in common. plan/softmax.h says how they share out the rows.
 #pragma once
 
-#include <algorithm>
 #include <cfloat>
 
 #include "custom_ops/kernels/cuda/bulk.cuh"
-#include "custom_ops/kernels/cuda/divider.cuh"
 #include "custom_ops/kernels/cuda/softmax_tile.cuh"
 
 namespace fused_rope::cuda {
-
-// Turns the number of a row into its indices.
-struct RowOrder {
-  uint32_t count;
-  Divider heads, queries;
-
-  static RowOrder Of(RowIndex extents) {
-    return {extents.Product(), Divider(extents.head), Divider(extents.query)};
-  }
-
-  __device__ RowIndex Locate(uint32_t number) const {
-    const uint32_t outer = queries.Quotient(number);
-    return {heads.Quotient(outer), heads.Remainder(outer), queries.Remainder(number)};
-  }
-};
 
 struct Row {
   int64_t start;
@@ -155,107 +137,48 @@ class Exponentials {
   float max_;
 };
 
-struct RowTiling {
-  RowOrder rows;
-  uint32_t spans;
-  uint32_t rows_ahead;  // Of the prefetch, if there is one.
+// Which row the thread works on. It may be past the last.
+__device__ inline uint32_t OwnRowNumber() { return blockIdx.x * blockDim.y + threadIdx.y; }
 
-  __device__ uint32_t OwnNumber() const { return blockIdx.x * blockDim.y + threadIdx.y; }
-
-  // A thread computes for so long between its loads and its stores that too few would be in flight.
-  template <typename T>
-  __device__ void Prefetch(const SoftmaxParams& params) const {
-    const uint32_t first = blockIdx.x * blockDim.y + rows_ahead;
-    if (threadIdx.x + threadIdx.y > 0 || rows_ahead == 0 || first + blockDim.y > rows.count) return;
-    for (const void* data : {params.scores, params.gradient}) {
-      const uint32_t bytes = blockDim.y * params.keys * sizeof(T);
-      if (data) PrefetchRun(static_cast<const T*>(data) + int64_t{first} * params.keys, bytes);
-    }
-    const Mask& mask = params.mask;
-    if (mask.kind == MaskKind::kNone) return;
-    const RowIndex index = rows.Locate(first);
-    const uint32_t size = mask.kind == MaskKind::kBoolean ? 1
-                          : mask.kind == MaskKind::kWide  ? 4
-                                                          : sizeof(T);
-    const uint32_t count =
-        mask.extents.query > 1 ? min(blockDim.y, mask.extents.query - index.query) : 1;
-    PrefetchRun(static_cast<const char*>(mask.data) + mask.OffsetOf(index) * size,
-                count * mask.keys * size);
+// One thread asks L2 for a later block's rows. A thread computes for so long between its loads and
+// its stores that too few would be in flight.
+template <typename T>
+__device__ void PrefetchLaterRows(const SoftmaxParams& params, const RowTiling& tiling) {
+  const uint32_t first = blockIdx.x * blockDim.y + tiling.rows_ahead;
+  if (threadIdx.x + threadIdx.y > 0 || tiling.rows_ahead == 0 ||
+      first + blockDim.y > tiling.rows.count)
+    return;
+  for (const void* data : {params.scores, params.gradient}) {
+    const uint32_t bytes = blockDim.y * params.keys * sizeof(T);
+    if (data) PrefetchRun(static_cast<const T*>(data) + int64_t{first} * params.keys, bytes);
   }
+  const Mask& mask = params.mask;
+  if (mask.kind == MaskKind::kNone) return;
+  const RowIndex index = tiling.rows.Locate(first);
+  const uint32_t size = mask.kind == MaskKind::kBoolean ? 1
+                        : mask.kind == MaskKind::kWide  ? 4
+                                                        : sizeof(T);
+  const uint32_t count =
+      mask.extents.query > 1 ? min(blockDim.y, mask.extents.query - index.query) : 1;
+  PrefetchRun(static_cast<const char*>(mask.data) + mask.OffsetOf(index) * size,
+              count * mask.keys * size);
+}
 
-  // Calls `read` on every span, then `finish`, then `write` on every span. It goes back the way it
-  // came, so the last span is still in registers and those before it are the likeliest to be in L2.
-  // `read` also gets the step: negative on the way there, 0 at the last span, and then positive.
-  template <bool kOneSpan, typename Read, typename Add, typename Finish, typename Write>
-  __device__ void Walk(const Read& read, const Add& add, const Finish& finish,
-                       const Write& write) const {
-    const int last = kOneSpan ? 0 : spans - 1;
+// Calls `read` and `add` on every span, then `finish`, then `read` and `write` on every span. It
+// goes back the way it came, so the last span is read once and those before it are likely to be in
+// L2. `read` also gets the step: negative on the way there, 0 at the last span, and then positive.
+template <bool kOneSpan, typename Read, typename Add, typename Finish, typename Write>
+__device__ void WalkSpans(const RowTiling& tiling, const Read& read, const Add& add,
+                          const Finish& finish, const Write& write) {
+  const int last = kOneSpan ? 0 : tiling.spans - 1;
 #pragma unroll 1
-    for (int step = -last; step <= last; ++step) {
-      const uint32_t span = last - abs(step);
-      read(span, step);
-      if (step <= 0) add();
-      if (step == 0) finish();
-      if (step >= 0) write(span);
-    }
+  for (int step = -last; step <= last; ++step) {
+    const uint32_t span = last - abs(step);
+    read(span, step);
+    if (step <= 0) add();
+    if (step == 0) finish();
+    if (step >= 0) write(span);
   }
-};
-
-struct SoftmaxLaunch {
-  RowTiling tiling;
-  LaunchShape shape;
-
-  template <typename Tile>
-  static SoftmaxLaunch Of(RowIndex extents, uint32_t keys, uint32_t max_threads) {
-    const uint32_t tiles = Tile::CountFor(keys);
-    const dim3 block = BlockFor(CeilDiv(tiles, CeilDiv(tiles, max_threads)), max_threads);
-    return {{RowOrder::Of(extents), CeilDiv(tiles, block.x), 0},
-            {dim3(CeilDiv(extents.Product(), block.y)), block, 0}};
-  }
-
-  // For the scores' own rows, with a prefetch unless they are only partly read or keep L2 busy.
-  template <typename Tile>
-  static SoftmaxLaunch Of(const SoftmaxParams& params, uint32_t max_threads) {
-    SoftmaxLaunch launch = Of<Tile>(params.extents, params.keys, max_threads);
-    if (params.causal || (Tile::kIsRagged && params.keys < kShortRow)) return launch;
-    const bool has_large_mask =
-        params.mask.kind != MaskKind::kNone && params.mask.extents.query > 1;
-    const uint32_t inputs = 1 + (params.gradient != nullptr) + has_large_mask;
-    launch.tiling.rows_ahead = kThreadsAhead / inputs / launch.shape.block.x;
-    return launch;
-  }
-
- private:
-  static constexpr uint32_t kShortRow = 128;
-
-  static dim3 BlockFor(uint32_t x, uint32_t max_threads) {
-    x = TeamSizeFor(x);
-    if (FitOf(x) != Fit::kAnywhere) return dim3(x, std::max(128 / x, 1u));
-    // Else the fewest rows that are worth a launch and nearly fill their last warp.
-    uint32_t y = std::max(64 / x, 1u);
-    const auto is_full = [&] {
-      return 10 * x * y >= 9 * CeilDiv<uint32_t>(x * y, kWarpThreads) * kWarpThreads;
-    };
-    while (!is_full() && x * (y + 1) <= max_threads) ++y;
-    return dim3(x, y);
-  }
-};
-
-// Calls `body` with the TypeTags of the scores and of the Tile.
-template <typename Body>
-void WithSoftmaxKernel(const SoftmaxParams& params, Body&& body) {
-  DispatchUpToFloat32<__half, __nv_bfloat16>(params.dtype, [&](auto tag) {
-    constexpr int kWidth = kMaxAccessBytes / sizeof(typename decltype(tag)::Type);
-    const auto addresses = {params.scores, params.mask.data, params.gradient};
-    const bool aligned = std::all_of(addresses.begin(), addresses.end(), [](const void* address) {
-      return reinterpret_cast<uintptr_t>(address) % kMaxAccessBytes == 0;
-    });
-    if (aligned && params.keys % kWidth == 0 && params.mask.keys == params.keys) {
-      body(tag, TypeTag<Tile<kWidth, false>>{});
-    } else {
-      body(tag, TypeTag<Tile<kWidth, true>>{});
-    }
-  });
 }
 
 }  // namespace fused_rope::cuda

@@ -1,10 +1,19 @@
-// The first kernel writes the gradient of the scores. For the mask's, it also leaves three numbers
-// for each row. With those a second kernel walks the rows that share a row of the mask, and sums in
-// registers. So there are no atomics, and no scratch as large as the scores.
+// With P[r, k] for the softmax and u[r, k] for the output's gradient after the same dropout, both
+// as [rows, keys]:
+//
+//   d[r, k] = P[r, k] * (u[r, k] - the sum of P[r, :] * u[r, :])
+//   the scores' gradient = d * scale,    the mask's = the sum of d over the rows that share its row
+//
+// The first kernel writes the gradient of the scores. For the mask's, it also leaves a summary of
+// each row. From the summaries a second kernel computes d again, and sums it in registers. So there
+// are no atomics, and no scratch as large as the scores.
 #include "custom_ops/kernels/cuda/softmax.cuh"
+#include "custom_ops/kernels/cuda/sum_rows.h"
 
 namespace fused_rope::cuda {
 namespace {
+
+using namespace tuning::softmax;
 
 struct RowSummary {
   float max;
@@ -54,13 +63,11 @@ class Terms {
   typename Tile::template Raw<T> gradient_;
 };
 
-constexpr int kMaxThreads = 768;  // Which leaves each 80 registers.
-
 // The first spans of a long row keep their dropout bits for the way back. A block has one such row.
 template <typename Draw>
 __device__ uint32_t DrawnOnce(uint32_t span, int step, const Draw& draw) {
-  constexpr int kSpans = 8;
-  __shared__ uint32_t drawn[kSpans][kMaxThreads];
+  constexpr int kSpans = kSpansWithDrawnBits;
+  __shared__ uint32_t drawn[kSpans][kMostBackwardThreads];
   if (span < kSpans && step > 0) return drawn[span][threadIdx.x];
   const uint32_t kept = draw();
   if (span < kSpans) drawn[span][threadIdx.x] = kept;
@@ -68,60 +75,46 @@ __device__ uint32_t DrawnOnce(uint32_t span, int step, const Draw& draw) {
 }
 
 template <typename T, typename Tile, bool kOneSpan>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMostBackwardThreads)
     ScoresKernel(const __grid_constant__ SoftmaxParams params,
                  const __grid_constant__ RowTiling tiling, RowSummary* summaries) {
-  const uint32_t number = tiling.OwnNumber();
+  const uint32_t number = OwnRowNumber();
   const RowIndex index = tiling.rows.Locate(min(number, tiling.rows.count - 1));
   AwaitEarlierKernels();
   const Row row = Row::At(params, index, number < tiling.rows.count);
 
-  if (kOneSpan) tiling.Prefetch<T>(params);
+  if (kOneSpan) PrefetchLaterRows<T>(params, tiling);
 
   Terms<T, Tile> terms;
   Sums<2> sums;
   RowSummary summary;
-  tiling.Walk<kOneSpan>(
-      [&](uint32_t span, int step) {
-        const Tile tile(span, row.start);
-        const uint64_t seed = *params.saved_seed;
-        const auto draw = [&] { return tile.Kept(params.dropout, seed, row.place); };
-        terms.Read(params, row, tile,
-                   [&] { return kOneSpan ? draw() : DrawnOnce(span, step, draw); });
-      },
-      [&] { kOneSpan ? void(sums = terms.Sum()) : sums.Add(terms.Sum()); },
-      [&] {
-        sums.AddOverRow();
-        summary = {sums.max, sums.InverseOfFirst(), sums.values[1] * sums.InverseOfFirst()};
-        if (summaries && row.keys > 0 && threadIdx.x == 0) summaries[number] = summary;
-      },
-      [&](uint32_t span) {
-        Tile(span, row.start)
-            .template Write<T>(params.out, row.start, row.keys,
-                               terms.Gradients(summary, params.scale * params.dropout.boost));
-      });
+  const auto read = [&](uint32_t span, int step) {
+    const Tile tile(span, row.start);
+    const uint64_t seed = *params.saved_seed;
+    const auto draw = [&] { return tile.Kept(params.dropout, seed, row.place); };
+    terms.Read(params, row, tile, [&] { return kOneSpan ? draw() : DrawnOnce(span, step, draw); });
+  };
+  const auto add = [&] { kOneSpan ? void(sums = terms.Sum()) : sums.Add(terms.Sum()); };
+  const auto finish = [&] {
+    sums.AddOverRow();
+    summary = {sums.max, sums.InverseOfFirst(), sums.values[1] * sums.InverseOfFirst()};
+    if (summaries && row.keys > 0 && threadIdx.x == 0) summaries[number] = summary;
+  };
+  const auto write = [&](uint32_t span) {
+    const auto gradients = terms.Gradients(summary, params.scale * params.dropout.boost);
+    Tile(span, row.start).template Write<T>(params.out, row.start, row.keys, gradients);
+  };
+  WalkSpans<kOneSpan>(tiling, read, add, finish, write);
 }
 
-constexpr int kMaskThreads = 128;
-constexpr uint32_t kEnoughBlocks = 2048;  // Several waves, on any card.
-constexpr uint32_t kMaxRuns = 256;
-
-// A mask with few rows has those that share one cut into runs, which the grid's y numbers.
-struct MaskTiling {
-  RowOrder rows;
-  RowOrder sharers;
-  Divider spans;
-  uint32_t run_length;
-};
-
 template <typename T, typename Tile>
-__global__ void __launch_bounds__(kMaskThreads)
+__global__ void __launch_bounds__(kBlockThreads)
     MaskKernel(const __grid_constant__ SoftmaxParams params,
                const __grid_constant__ MaskTiling tiling, RowSummary* summaries, float* partials) {
   const uint32_t number = tiling.spans.Quotient(blockIdx.x) * blockDim.y + threadIdx.y;
   const bool exists = number < tiling.rows.count;
   const RowIndex first = tiling.rows.Locate(exists ? number : 0);
-  // Each of the rows lies differently in memory, so this follows the first of all.
+  // Each row of the scores is aligned differently, so the tile is laid out as for an aligned one.
   const Tile tile(tiling.spans.Remainder(blockIdx.x), 0);
   const uint32_t begin = blockIdx.y * tiling.run_length;
 
@@ -149,53 +142,32 @@ __global__ void __launch_bounds__(kMaskThreads)
   }
 }
 
-template <typename T>
-__global__ void SumRunsKernel(float* partials, uint32_t runs, int64_t count, void* out) {
-  const int64_t i = int64_t{blockIdx.x} * kMaskThreads + threadIdx.x;
-  AwaitEarlierKernels();
-  if (i >= count) return;
-  float sum = 0;
-#pragma unroll 8
-  for (uint32_t run = 0; run < runs; ++run) sum += partials[run * count + i];
-  static_cast<T*>(out)[i] = static_cast<T>(sum);
-}
-
-template <typename T, typename Tile>
 void LaunchForMask(const SoftmaxParams& params, RowSummary* summaries, const Scratch& scratch,
                    cudaStream_t stream) {
-  auto [own, shape] = SoftmaxLaunch::Of<Tile>(params.mask.extents, params.keys, kMaskThreads);
-  const RowOrder sharers = RowOrder::Of(params.Sharing());
-  shape.grid.x *= own.spans;
-  const uint32_t run_length =
-      CeilDiv(sharers.count, std::min(CeilDiv(kEnoughBlocks, shape.grid.x), kMaxRuns));
-  const uint32_t runs = shape.grid.y = CeilDiv(sharers.count, run_length);
-  const int64_t count = int64_t{own.rows.count} * params.keys;
-  float* partials = runs > 1 ? scratch(runs * count) : nullptr;
-  const MaskTiling tiling{own.rows, sharers, Divider(own.spans), run_length};
-  LaunchKernel(MaskKernel<T, Tile>, shape, stream, params, tiling, summaries, partials);
-  if (!partials) return;
-  LaunchKernel(params.mask.kind == MaskKind::kWide ? SumRunsKernel<float> : SumRunsKernel<T>,
-               {dim3(CeilDiv<int64_t>(count, kMaskThreads)), dim3(kMaskThreads), 0}, stream,
-               partials, runs, count, params.mask_gradient);
+  const MaskGradientPlan plan = PlanMaskGradient(params);
+  const auto kernel = KernelFor<Kernel::kMaskGradient>(Printed(plan).launch, [](auto listed) {
+    return MaskKernel<typename decltype(listed)::T, TileOf<decltype(listed)>>;
+  });
+  float* const partials = RowsFor(plan.sum, scratch);
+  LaunchKernel(kernel, plan.launch, stream, params, plan.tiling, summaries, partials);
+  SumRows(plan.sum, partials, stream);
 }
 
 }  // namespace
 
 void SoftmaxBackward(const SoftmaxParams& params, const Scratch& scratch, cudaStream_t stream) {
-  WithSoftmaxKernel(params, [&](auto tag, auto tile) {
-    using T = typename decltype(tag)::Type;
-    using Tile = typename decltype(tile)::Type;
-    const auto [tiling, shape] = SoftmaxLaunch::Of<Tile>(params, kMaxThreads);
-    RowSummary* summaries = nullptr;
-    if (params.mask_gradient) {
-      constexpr int64_t kFloats = sizeof(RowSummary) / sizeof(float);
-      summaries = reinterpret_cast<RowSummary*>(scratch(kFloats * tiling.rows.count));
-    }
-    const auto kernel =
-        tiling.spans == 1 ? ScoresKernel<T, Tile, true> : ScoresKernel<T, Tile, false>;
-    LaunchKernel(kernel, shape, stream, params, tiling, summaries);
-    if (summaries) LaunchForMask<T, Tile>(params, summaries, scratch, stream);
+  const SoftmaxPlan plan = PlanSoftmax(Kernel::kSoftmaxBackward, params);
+  const auto kernel = KernelFor<Kernel::kSoftmaxBackward>(Printed(plan).launch, [](auto listed) {
+    using Listed = decltype(listed);
+    return ScoresKernel<typename Listed::T, TileOf<Listed>, !Listed::kInstance.has_spans>;
   });
+  RowSummary* summaries = nullptr;
+  if (params.mask_gradient) {
+    constexpr int64_t kFloats = sizeof(RowSummary) / sizeof(float);
+    summaries = reinterpret_cast<RowSummary*>(scratch(kFloats * plan.tiling.rows.count));
+  }
+  LaunchKernel(kernel, plan.launch, stream, params, plan.tiling, summaries);
+  if (summaries) LaunchForMask(params, summaries, scratch, stream);
 }
 
 }  // namespace fused_rope::cuda

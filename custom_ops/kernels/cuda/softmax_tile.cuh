@@ -8,18 +8,18 @@
 
 #include "custom_ops/kernels/cuda/reduce.cuh"
 #include "custom_ops/kernels/cuda/vector.cuh"
-#include "custom_ops/kernels/softmax.h"
+#include "custom_ops/kernels/plan/softmax.h"
 
 namespace fused_rope::cuda {
 
-constexpr int kTileVectors = 4;
+using tuning::softmax::kTileVectors;
 
-template <int kVectorWidth, bool kRagged>
+template <int kVectorWidth, bool kRowsAreRagged>
 class Tile {
  public:
   static constexpr int kWidth = kVectorWidth;
   static constexpr int kKeys = kTileVectors * kWidth;  // A word holds a bit for each.
-  static constexpr bool kIsRagged = kRagged;
+  static constexpr bool kIsRagged = kRowsAreRagged;
 
   // As the elements lie in memory: converting them would wait for the loads.
   template <typename T>
@@ -28,21 +28,17 @@ class Tile {
     __device__ auto operator[](int i) const { return vectors[i / kWidth][i % kWidth]; }
   };
 
-  static uint32_t CountFor(uint32_t keys) {
-    return CeilDiv<uint32_t>(keys + (kRagged ? kWidth - 1 : 0), kKeys);
-  }
-
   // For a row that starts at element `start` of the output.
   __device__ Tile(uint32_t span, int64_t start)
-      : span_start_(span * blockDim.x * kKeys), shift_(kRagged ? start & (kWidth - 1) : 0) {}
+      : span_start_(span * blockDim.x * kKeys), shift_(kIsRagged ? start & (kWidth - 1) : 0) {}
 
   // Whether vector v lies within the row's first `keys` keys, and a bit for each element that does.
   __device__ bool IsWithin(int v, int keys) const {
-    return Step(v) + kWidth <= keys - First() && !(kRagged && v == 0 && First() < 0);
+    return Step(v) + kWidth <= keys - First() && !(kIsRagged && v == 0 && First() < 0);
   }
   __device__ uint32_t BitsWithin(int v, int keys) const {
     const uint32_t before_end = (1u << min(max(keys - First() - Step(v), 0), kWidth)) - 1;
-    return kRagged && v == 0 ? before_end & ~0u << max(-First(), 0) : before_end;
+    return kIsRagged && v == 0 ? before_end & ~0u << max(-First(), 0) : before_end;
   }
 
   // The row starts at `start` of `size` elements. Vectors that start at `keys` or later are zeros,
@@ -57,9 +53,9 @@ class Tile {
         if (Starts(v, keys)) raw.vectors[v] = load(from + Step(v), v);
       }
     };
-    if (kRagged && (start < 2 * kWidth || start + keys + 2 * kWidth > size)) {
+    if (kIsRagged && (start < 2 * kWidth || start + keys + 2 * kWidth > size)) {
       each([&](const T* at, int v) { return LoadSome<kWidth>(at, BitsWithin(v, keys)); });
-    } else if (kRagged && !IsAligned(from)) {
+    } else if (kIsRagged && !IsAligned(from)) {
       each([](const T* at, int) { return LoadUnaligned<kWidth>(at); });
     } else {
       each([](const T* at, int) { return Load<kWidth>(at); });
@@ -77,9 +73,9 @@ class Tile {
 #pragma unroll
       for (int i = 0; i < kWidth; ++i) values[i] = value(v * kWidth + i);
       const auto rounded = Vector<T, kWidth>::Rounded(values);
-      if (kRagged ? IsAligned(to) && IsWithin(v, keys) : Starts(v, keys)) {
+      if (kIsRagged ? IsAligned(to) && IsWithin(v, keys) : Starts(v, keys)) {
         Store(to + Step(v), rounded);
-      } else if (kRagged && Starts(v, keys)) {
+      } else if (kIsRagged && Starts(v, keys)) {
         StoreSome(to + Step(v), rounded, BitsWithin(v, keys));
       }
     }
@@ -95,7 +91,7 @@ class Tile {
     for (int i = kDraws - 1; i >= 0; --i) {
       drawn = dropout.Kept(seed, row, first_draw + i * blockDim.x + threadIdx.x, drawn);
     }
-    if constexpr (kWidth == kKeysPerDraw && !kRagged) return drawn;
+    if constexpr (kWidth == kKeysPerDraw && !kIsRagged) return drawn;
 
     // A draw's keys lie in several threads. So the span's draws meet, a byte each, after the last
     // one of the span before. The byte after them is read, and none of its bits is used.
@@ -129,5 +125,9 @@ class Tile {
 
   int span_start_, shift_;
 };
+
+// That of a listed instance.
+template <typename Listed>
+using TileOf = Tile<Listed::Layout::kWidth, Listed::kInstance.is_ragged>;
 
 }  // namespace fused_rope::cuda

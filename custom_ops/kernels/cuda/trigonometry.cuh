@@ -110,7 +110,7 @@ __device__ void WithComputedAngles(const Angles& angles, Token token, uint32_t p
     const Table& table = angles.radians;
     const Real* row = static_cast<const Real*>(table.data) + table.RowOffset(token, position);
     use([&](uint32_t pair) {
-      const uint2 columns = SlotLayout<1, kPairing>::Columns(pair, pairs);
+      const Starts columns = SlotLayout<1, kPairing>::Columns(pair, pairs);
       const auto radians = Slot<Real, 1>::Read(row, columns, table.column_stride);
       const auto turning = [&](int i) { return Turning<T>(radians[i] * kTurnsPerRadian, angles); };
       const Pair a = turning(0), b = radians[1] == radians[0] ? a : turning(1);

@@ -1,21 +1,16 @@
 // Consecutive elements that move in as few memory instructions as their size allows.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <tuple>
 #include <type_traits>
 
-#include "custom_ops/kernels/types.h"
+#include "custom_ops/kernels/cuda/launch.cuh"
 
 namespace fused_rope::cuda {
 
-constexpr int kMaxAccessBytes = 16;
-
 template <typename T, int kWidth>
 constexpr int kVectorAlignment =
-    sizeof(T) * kWidth < kMaxAccessBytes ? sizeof(T) * kWidth : kMaxAccessBytes;
+    sizeof(T) * kWidth < kVectorBytes ? sizeof(T) * kWidth : kVectorBytes;
 
 template <typename T, int kWidth, bool kTwoPerWord = (sizeof(T) == 2 && kWidth > 1)>
 struct alignas(kVectorAlignment<T, kWidth>) Vector {
@@ -106,13 +101,6 @@ struct alignas(kWidth) Vector<bool, kWidth, false> {
   __device__ bool operator[](int i) const { return words[i / 4] & 0xffu << i % 4 * 8; }
 };
 
-// Whether every head of a tensor can be read as vectors.
-template <typename T, int kWidth>
-bool IsAligned(const void* data, const Strides& strides) {
-  return reinterpret_cast<uintptr_t>(data) % kVectorAlignment<T, kWidth> == 0 &&
-         strides.element == 1 && (strides.batch | strides.seq | strides.head) % kWidth == 0;
-}
-
 // Computes an address here and once. The compiler would do it again under each access's condition.
 template <typename T>
 __device__ T* Settled(T* address) {
@@ -122,10 +110,30 @@ __device__ T* Settled(T* address) {
 }
 
 // Waits here for a word that may have been loaded. A first use after the data's loads would share
-// their scoreboard, and so wait for those too.
+// their scoreboard, and so wait for those too. The compiler also forgets what it knew of the word.
 __device__ inline uint32_t Arrived(uint32_t word) {
   asm volatile("prmt.b32 %0, %0, 0, 0x3210;" : "+r"(word));  // A move would be optimised away.
   return word;
+}
+
+// Keeps a value in registers. ptxas would otherwise work it out again in each round of a loop, even
+// at the cost of dozens of instructions, but it never repeats a shuffle. The whole warp must call
+// it.
+template <typename T>
+__device__ T Pinned(T value) {
+  return __shfl_xor_sync(kWholeWarp, value, 0);
+}
+
+// The compiler moves no load or store across this.
+__device__ inline void KeepAccessesInOrder() { asm volatile("" ::: "memory"); }
+
+// Runs `body` behind a real branch. The compiler would select between the results of both ways,
+// which takes instructions even when the condition is false.
+template <typename Body>
+__device__ void IfRarely(bool condition, const Body& body) {
+  if (!__builtin_expect(condition, false)) return;
+  KeepAccessesInOrder();
+  body();
 }
 
 template <int kBytes>

@@ -3,7 +3,7 @@
 
 #include "custom_ops/kernels/types.h"
 
-namespace fused_rope::cuda {
+namespace fused_rope::plan {
 
 // Granlund and Montgomery's round-up method: exact for operands below 2^31.
 class alignas(8) Divider {
@@ -14,10 +14,14 @@ class alignas(8) Divider {
     multiplier_ = (uint64_t{(1u << shift_) - divisor} << 32) / divisor + 1;
   }
 
-  __device__ uint32_t Quotient(uint32_t n) const {
+  FUSED_ROPE_INLINE uint32_t Quotient(uint32_t n) const {
+#ifdef __CUDA_ARCH__
     return (__umulhi(n, multiplier_) + n) >> shift_;
+#else
+    return (static_cast<uint32_t>(uint64_t{n} * multiplier_ >> 32) + n) >> shift_;
+#endif
   }
-  __device__ uint32_t Remainder(uint32_t n) const { return n + Quotient(n) * negated_; }
+  FUSED_ROPE_INLINE uint32_t Remainder(uint32_t n) const { return n + Quotient(n) * negated_; }
   FUSED_ROPE_INLINE uint32_t divisor() const { return divisor_; }
 
  private:
@@ -27,4 +31,4 @@ class alignas(8) Divider {
   uint32_t divisor_ = 1;
 };
 
-}  // namespace fused_rope::cuda
+}  // namespace fused_rope::plan

@@ -1,0 +1,225 @@
+// The norm's choice of an instance, and its steps.
+#include "custom_ops/kernels/plan/norm.h"
+
+#include <stdexcept>
+
+#include "custom_ops/kernels/plan/norm_blocks.h"
+
+namespace fused_rope::plan {
+namespace {
+
+using namespace tuning::norm;
+
+// Groups of one head are one group of heads that lie further apart, which fills the rows.
+Work WithLargeGroups(Work work) {
+  for (Part& part : work.parts) {
+    if (part.heads_per_group > 1 || part.heads == 0) continue;
+    part.heads_per_group = part.heads;
+    for (View* view : {&part.x, &part.y, &part.x_gradient})
+      view->strides.head = view->strides.group;
+  }
+  return work;
+}
+
+bool SpansHeads(const Work& work) {
+  const auto spans = [](const Part& x) { return x.norm == Norm::kAcrossHeads; };
+  return std::any_of(work.parts, work.parts + kMaxParts, spans);
+}
+
+// Then their loads are many enough to keep memory busy, and L2 has no time for a prefetch.
+bool HasHeavyTables(const Work& work) {
+  const Angles& angles = work.angles;
+  const int entry_bytes = angles.tables_are_wide ? sizeof(float) : BytesOf(work.dtype);
+  const int64_t bytes = 2 * (work.rotary_dim >> angles.per_pair) * entry_bytes;
+  return angles.ReadsTables() && 100 * bytes >= kHeavyTablePercent * TokenBytes(work);
+}
+
+// How full rows of so many heads are, in percent.
+int64_t RowPercent(const Work& work, int row_heads) {
+  int64_t room = 0;
+  for (const Part& x : work.parts) {
+    room += x.heads / x.heads_per_group * CeilDiv(x.heads_per_group, row_heads) * row_heads;
+  }
+  return 100 * work.Heads() / room;
+}
+
+// Whether the plan's instance is a good choice, if a multiprocessor holds `resident` of its blocks.
+bool Suits(const NormPlan& plan, uint32_t resident, const Card& card) {
+  const Instance& x = plan.launch.instance;
+  const Work& work = plan.work;
+  if (x.heads > 1 && RowPercent(work, x.heads) < kLeastRowPercent) return false;
+  if (x.width < WidestOf(work.dtype)) return true;
+
+  const bool is_fast = card.bytes_per_second > kFastBytesPerSecond * card.multiprocessors;
+  const bool is_large = DataBytes(work) >= kLargeBytes;
+  if (x.kernel == Kernel::kNorm) {
+    if (x.heads <= 2) return x.heads == 1 || DataBytes(work) > kSmallBytes;
+    // These take more registers, or more instructions for each byte, than short rows can afford.
+    const bool is_dear =
+        x.tables == Tables::kFloat32 || SpansHeads(work) || work.parts[0].y_is_float8;
+    return is_fast && is_large && is_dear;
+  }
+  if (x.heads > 1)
+    return is_fast && is_large && RowPercent(work, x.heads) >= kLeastWidestBackwardRowPercent;
+
+  // With 16-bit tables the next instance has more threads, as it keeps their state in shared
+  // memory.
+  if (x.tables != Tables::kLikeData || KeepsWeightsInShared(x)) return true;
+  const bool next_has_second_block = resident == 1 && 4 * plan.launch.block.x <= 3u * x.threads;
+  const bool wants_threads = HasHeavyTables(work) || (is_fast && (is_large || SpansHeads(work)));
+  return !next_has_second_block && !(wants_threads && resident > 1);
+}
+
+// The first listed that suits, else the last that fits, and only else one that cuts pieces. Returns
+// how many blocks a multiprocessor holds.
+uint32_t ChooseInstance(Kernel kernel, const Card& card, NormPlan& plan) {
+  const Work& work = plan.work;
+  const Instance widest = WidestInstance(kernel, work);
+  for (const bool allows_pieces : {false, true}) {
+    const Instance* fitting = nullptr;
+    for (const Instance& x : kInstances.Of(kernel)) {
+      if (!x.IsLike(widest)) continue;
+      if (kernel == Kernel::kNormBackward && StateHeads(x) < x.heads && SpansHeads(work)) continue;
+      const uint32_t resident = LayOutBlocks(x, card, allows_pieces, plan);
+      if (resident > 0 && Suits(plan, resident, card)) return resident;
+      if (resident > 0) fitting = &x;
+    }
+    if (fitting) return LayOutBlocks(*fitting, card, allows_pieces, plan);
+  }
+  throw std::logic_error("no block of the norm fits this GPU");
+}
+
+bool LiesLikeOneSequence(const Work& work) {
+  const auto is_even = [&](const Table& x) { return x.batch_stride == work.seq * x.row_stride; };
+  const Angles& angles = work.angles;
+  return !work.SeqIsOutermost() && AreEvenlySpaced(work) && is_even(angles.cos) &&
+         is_even(angles.sin) && is_even(angles.radians);
+}
+
+// Cuts `length` into steps of equal size, at most `most`. Returns that size.
+uint32_t CutEvenly(int64_t length, double most, NormTiling& tiling) {
+  tiling.steps = CeilDiv(length, std::clamp<int64_t>(most, 1, length));
+  return CeilDiv<int64_t>(length, tiling.steps);
+}
+
+// Returns how far a thread's token moves with each step. Where the batches lie like one sequence,
+// steps follow memory. Else each has a few positions of all the batches, which then read shared
+// tables together, or a few whole batches if those are many and short.
+Token CutBackwardSteps(const Work& work, double most_tokens, NormTiling& tiling) {
+  const bool is_one_sequence = LiesLikeOneSequence(work);
+  const bool along_seq = is_one_sequence || work.seq >= work.batch;
+  const int64_t across = is_one_sequence ? 1 : std::min(work.seq, work.batch);
+  const uint32_t advance = CutEvenly(work.batch * work.seq / across, most_tokens / across, tiling);
+  const int64_t stretch = is_one_sequence || !along_seq ? work.seq
+                          : work.SeqIsOutermost()       ? 1
+                                                        : advance;
+  tiling.tokens = TokenOrder::InStretches(work, stretch);
+  tiling.step_tokens = advance * across;
+  return along_seq ? Token{0, advance} : Token{advance, 0};
+}
+
+void CountStepBlocks(NormTiling& tiling) {
+  int64_t blocks = 0;
+  for (int i = 0; i < kMaxParts; ++i) {
+    const NormSection& s = tiling.sections[i];
+    const uint32_t teams = CheckedBlocks(int64_t{tiling.step_tokens} * s.token_teams.divisor());
+    if (s.Units() > 0) blocks += CeilDiv(teams, s.block_teams);
+    tiling.first_block[i + 1] = CheckedBlocks(blocks);
+  }
+  tiling.step_blocks = Divider(blocks);
+}
+
+// None where a prefetch does not pay.
+uint32_t StepsAhead(const NormPlan& plan, uint32_t resident) {
+  const Instance& instance = plan.launch.instance;
+  const bool is_backward = instance.kernel == Kernel::kNormBackward;
+  const bool has_barriers =
+      FitOf(plan.tiling.sections[0].team_threads.divisor()) != Fit::kWithinWarp;
+  const bool keeps_memory_busy =
+      HasHeavyTables(plan.work) ||
+      (is_backward && !has_barriers && resident * plan.launch.block.x > kMostThreadsThatPrefetch);
+  const bool lacks_instructions = instance.width * BytesOf(instance.dtype) <= kCellsForTablesBytes;
+  const int64_t step_bytes = plan.tiling.step_tokens * TokenBytes(plan.work);
+  if (keeps_memory_busy || lacks_instructions || step_bytes > kLongestStepAhead) return 0;
+  return CeilDiv(kBytesAhead, step_bytes * (is_backward ? 2 : 1));
+}
+
+StepBytes BytesOfSteps(const Work& work, const Part& part, Token advance, int64_t steps) {
+  const Angles& angles = work.angles;
+  const int64_t data = steps * BytesOf(work.dtype),
+                entries = angles.tables_are_wide ? steps * 4 : data;
+  return {part.x.strides.OfToken(advance) * data, part.y.strides.OfToken(advance) * data,
+          part.x_gradient.strides.OfToken(advance) * data,
+          angles.cos.RowOffset(advance, advance.seq) * entries};
+}
+
+// Each block leaves a row of it, or the pieces of a unit leave one together.
+RowSum WeightGradientOf(const NormPlan& plan, int which) {
+  const Part& part = plan.work.parts[which];
+  for (int i = 0; i < kMaxParts && part.weight; ++i) {
+    const NormSection& s = plan.tiling.sections[i];
+    if (!s.Has(which)) continue;
+    const uint32_t blocks = plan.tiling.first_block[i + 1] - plan.tiling.first_block[i];
+    return {blocks / s.pieces.divisor(), part.NormSize(), part.weight_gradient,
+            part.weight_is_wide ? DType::kFloat32 : plan.work.dtype};
+  }
+  return {};
+}
+
+}  // namespace
+
+NormPlan PlanNorm(Kernel kernel, const Work& given, const Card& card) {
+  NormPlan plan{
+      WithBatchesAsHeads(WithLargeGroups(given), kFewHeads, kMostBatchesAsHeads), {}, {}, {}};
+  const Work& work = plan.work;
+  NormTiling& tiling = plan.tiling;
+  const uint32_t resident = ChooseInstance(kernel, card, plan);
+
+  // Blocks that take all the steps must be one wave. The last of each section may be partly idle.
+  const bool sums_weights = kernel == Kernel::kNormBackward && work.HasWeights();
+  const auto is_used = [](const NormSection& s) { return s.Units() > 0; };
+  const double blocks = sums_weights
+                            ? card.multiprocessors * resident
+                            : std::max(kStepThreads / plan.launch.block.x, kLeastStepBlocks);
+  const double spare = std::count_if(tiling.sections, tiling.sections + kMaxParts, is_used) - 1;
+  const double most_tokens = (blocks - spare) / BlocksPerToken(tiling);
+  Token advance{};
+  if (kernel == Kernel::kNormBackward) {
+    advance = CutBackwardSteps(work, most_tokens, tiling);
+  } else {
+    tiling.tokens = TokenOrder::Of(work, kTurnBytes);
+    tiling.step_tokens = CutEvenly(tiling.tokens.count, most_tokens, tiling);
+  }
+  CountStepBlocks(tiling);
+  tiling.block_steps = sums_weights ? tiling.steps : 1;
+  plan.launch.grid = {
+      CheckedBlocks(int64_t{tiling.steps} / tiling.block_steps * tiling.step_blocks.divisor())};
+
+  tiling.cos_to_sin = reinterpret_cast<intptr_t>(work.angles.sin.data) -
+                      reinterpret_cast<intptr_t>(work.angles.cos.data);
+  tiling.steps_ahead = StepsAhead(plan, resident);
+  if (tiling.steps_ahead > 0 && tiling.steps > tiling.steps_ahead) {
+    tiling.prefetching_steps = tiling.steps - tiling.steps_ahead - 1;
+  }
+  for (int i = 0; i < kMaxParts; ++i) {
+    tiling.one_step[i] = BytesOfSteps(work, work.parts[i], advance, 1);
+    tiling.to_prefetch[i] = BytesOfSteps(work, work.parts[i], advance, tiling.steps_ahead);
+  }
+  if (sums_weights) {
+    plan.sum = PlanSumRows(work.dtype, WeightGradientOf(plan, 0), WeightGradientOf(plan, 1));
+  }
+  return plan;
+}
+
+std::ostream& operator<<(std::ostream& out, const NormPlan& plan) {
+  const NormTiling& tiling = plan.tiling;
+  out << plan.work << ": " << plan.launch << " steps " << tiling.steps << " of "
+      << tiling.step_tokens << " tokens, prefetch " << tiling.steps_ahead << ", teams";
+  for (const NormSection& s : tiling.sections) {
+    if (s.Units() > 0) out << ' ' << s.block_teams << 'x' << s.team_threads.divisor();
+    if (s.IsCut()) out << " in " << s.pieces.divisor() << " pieces";
+  }
+  return out << plan.sum;
+}
+
+}  // namespace fused_rope::plan
