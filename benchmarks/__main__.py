@@ -6,161 +6,163 @@ Each result is checked before it is timed. docs/performance.md gives the method.
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import functools
 import gc
 import importlib.metadata
-import itertools
-import json
 import os
 import random
+import re
 import subprocess
-from collections.abc import Iterable
+import sys
+import time
+import traceback
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
 
 import paddle
 
 import fused_rope_paddle
 from benchmarks import (
     append,
-    apply,
-    chart,
     cpu,
     gpu,
     host,
+    kernel_peers,
     memory,
-    norm,
-    patched,
-    rope,
-    softmax,
-    step,
+    models,
+    named,
+    problem,
     sweep,
     targets,
-    torch_gpu,
+    torch_peers,
 )
 from benchmarks.nvcc import BUILD, ROOT
-from benchmarks.results import HEADER, Job, Row
-from benchmarks.rope_cases import Case, cases
-from benchmarks.rope_peers import Peer, find_peers
+from benchmarks.records import DIRECTIONS, Job, Results, Row, file_name
 
-GPU_GROUPS = [
-    *dict.fromkeys(case.group for case in cases()),
-    "apply",
-    "patch",
-    "step",
-    "append",
-    "norm",
-    "softmax",
-    "memory",
-    "sweep",
-]
-GROUPS = [*GPU_GROUPS, "cpu", "host"]
-_Line = TypeVar("_Line", memory.Usage, host.Call, sweep.Spread, targets.Verdict)
+# In the order of a run. Memory is first, while the allocator's peak is low. Groups with many short
+# launches come late, when the peers' builds have left the host idle.
+GPU_GROUPS = ["memory", *named.GROUPS, "append", "models", "sweep"]
+HOST_GROUPS = ["host", "cpu"]
 
 
-def describe_run(commit: str | None) -> dict[str, object]:
-    def output_of(*command: str) -> str:
-        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
-
-    run = {
-        "commit": commit or output_of("git", "describe", "--always", "--dirty") or None,
-        "version": fused_rope_paddle.__version__,
-        "paddle": paddle.version.full_version,
-        "cpus": len(os.sched_getaffinity(0)),
-    }
-    if gpu.is_available():
-        run["card"] = paddle.device.cuda.get_device_name()
-        run["nvcc"] = output_of("nvcc", "--version").splitlines()[-1]
-    for peer in ("torch", "flashinfer-python", "liger-kernel"):
-        run[peer] = next((x.version for x in importlib.metadata.distributions(name=peer)), None)
-    return run
-
-
-def measure_rotation(case: Case, peers: list[Peer]) -> Row:
-    problem = rope.Problem(case)
-    row = rope.measure(problem)
-    for peer in peers if case.with_peers else []:
-        row.peers |= peer(problem)
-    return row
-
-
-def measure_rows(jobs: list[Job]) -> list[Row]:
-    print(f"\nMicroseconds, and ratios to the speed of the copy.\n{'':8}{HEADER}")
-    rows = []
-    for number, (_, measure) in enumerate(jobs, start=1):
-        rows.append(measure())
-        print(f"{number:3}/{len(jobs):<3} {rows[-1].format()}", flush=True)
-        _free_memory()
-    return rows
-
-
-def show(header: str, lines: Iterable[_Line]) -> list[_Line]:
-    print(f"\n{header}")
-    shown = []
-    for line in lines:
-        print(line.format(), flush=True)
-        shown.append(line)
-    _free_memory()
-    return shown
-
-
-def _free_memory() -> None:
-    gc.collect()
-    if gpu.is_available():
-        paddle.device.cuda.empty_cache()
-
-
-def parse_options() -> argparse.Namespace:
+def parse_options(arguments: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, help="by default all that can run")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6), help="of the sweep")
-    parser.add_argument("--draws", type=int, default=40, help="of each kind of shape in the sweep")
-    parser.add_argument("--no-peers", action="store_true")
-    parser.add_argument("--paddle-include", type=Path, help="the include folder of Paddle 3.3")
-    parser.add_argument("--commit", help="to record, where the tree is a copy without git")
-    parser.add_argument("--output", type=Path, default=BUILD, help="a folder for the results")
-    options = parser.parse_args()
-    possible = [x for x in GROUPS if gpu.is_available() or x not in GPU_GROUPS]
-    if not {*(options.groups or [])} <= {*possible}:
-        parser.error(f"without a GPU and a CUDA build of Paddle, the groups are {possible}")
-    options.groups = options.groups or possible
+    add = parser.add_argument
+    add("--groups", nargs="+", choices=GPU_GROUPS + HOST_GROUPS, help="a GPU's, else the host's")
+    add("--seed", type=int, default=random.randrange(10**6), help="of the random shapes")
+    add("--draws", type=int, default=60, help="of the group models")
+    add("--sweep-draws", type=int, default=20, help="of each kind of shape in the sweep")
+    add("--no-peers", action="store_true")
+    add("--paddle-include", type=Path, help="the include folder of Paddle 3.3")
+    add("--commit", help="to record, where the tree is a copy without git")
+    add("--output", type=Path, default=BUILD, help="the folder whose files of results to update")
+    options = parser.parse_args(arguments)
+    options.groups = options.groups or (GPU_GROUPS if gpu.is_available() else HOST_GROUPS)
+    if not gpu.is_available() and not {*options.groups} <= {*HOST_GROUPS}:
+        parser.error(f"without a GPU and a CUDA build of Paddle, the groups are {HOST_GROUPS}")
     return options
 
 
-def main() -> None:
-    options = parse_options()
-    groups, with_peers = options.groups, gpu.is_available() and not options.no_peers
-    peers, missing = find_peers(options.paddle_include) if with_peers else ([], {})
-    if not gpu.is_available():
-        missing["GPU"] = "needs a card and a CUDA build of Paddle"
-    run = describe_run(options.commit) | {"seed": options.seed}
-    print(run, *(f"Missing, {name}: {why}" for name, why in missing.items()), sep="\n")
+def _output_of(*command: str) -> str:
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip()
 
-    # These come first, while the allocator's peak is low and the process is small.
-    usages = show(memory.HEADER, memory.measure_all()) if "memory" in groups else []
-    on_the_host = itertools.chain(host.measure_all(), patched.host_calls())
-    calls = show(host.HEADER, on_the_host) if "host" in groups else []
-    with_torch = with_peers and torch_gpu.is_available()
-    jobs: list[Job] = [(x.group, functools.partial(measure_rotation, x, peers)) for x in cases()]
-    jobs += [job for group in (apply, step, norm, softmax) for job in group.jobs(with_torch)]
-    jobs += [*append.jobs(with_peers), *patched.jobs(), *cpu.jobs(not options.no_peers)]
-    jobs += sweep.jobs(options.seed, options.draws, with_torch)
-    jobs.sort(key=lambda job: job[0] == "sizes")  # The card is slow just after freeing so much.
-    rows = measure_rows([job for job in jobs if job[0] in groups])
-    spreads = show(sweep.HEADER, sweep.spreads(rows)) if "sweep" in groups else []
-    verdicts = show(targets.HEADER, targets.judge(rows, calls, str(run.get("card"))))
 
-    options.output.mkdir(parents=True, exist_ok=True)
-    tables = {"memory": usages, "host": calls, "rows": rows, "sweep": spreads, "targets": verdicts}
-    results = json.dumps(run | {"missing": missing} | tables, default=dataclasses.asdict)
-    (options.output / "results.json").write_text(results)
-    if {"drop-in", "decode"} <= {*groups}:
-        chart.draw_peers(rows, str(run["card"]), options.output / "speed.svg")
-    if spreads:
-        chart.draw_sweep(spreads, str(run["card"]), options.seed, options.output / "sweep.svg")
-    print(f"\nThe results are in {options.output}")
+def describe_run(options: argparse.Namespace) -> dict[str, object]:
+    return {
+        "commit": options.commit or _output_of("git", "describe", "--always", "--dirty") or None,
+        "version": fused_rope_paddle.__version__,
+        "Paddle": paddle.version.full_version,
+    }
+
+
+def describe_card(options: argparse.Namespace) -> dict[str, object]:
+    run = {
+        "card": paddle.device.cuda.get_device_name(),
+        "nvcc": re.findall(r"release ([\d.]+)", _output_of("nvcc", "--version"))[0],
+        "seed": options.seed,
+    }
+    for peer, package in [("PyTorch", "torch"), ("FlashInfer", "flashinfer-python")]:
+        for found in () if options.no_peers else importlib.metadata.distributions(name=package):
+            run.setdefault(peer, found.version)
+    return run
+
+
+def card_stages(options: argparse.Namespace) -> Iterator[tuple[str, Iterable[Job]]]:
+    """Each is a group, or a kind of peer, which adds to the rows of the groups before it."""
+    entries = {
+        "models": [*models.entries(options.seed, options.draws)],
+        **{group: [*make()] for group, make in named.GROUPS.items()},
+        "sweep": [*sweep.entries(options.seed, options.sweep_draws)],
+    }
+    jobs = {"memory": [*memory.jobs()], "append": [*append.jobs()]}
+    for group, own in entries.items():
+        jobs[group] = [Job(group, x.name, functools.partial(problem.measure, x.work)) for x in own]
+    chosen = {group: entries.get(group, []) for group in GPU_GROUPS if group in options.groups}
+    peers: dict[str, Iterable[Job]] = {}
+    if not options.no_peers:  # They get ready in the background.
+        peers["Paddle and FlashInfer"] = kernel_peers.jobs(chosen, options.paddle_include)
+        peers["PyTorch"] = torch_peers.jobs(chosen)
+    yield from ((group, jobs[group]) for group in chosen if group != "sweep")
+    yield from peers.items()
+    if "sweep" in chosen:
+        yield "sweep", jobs["sweep"]
+
+
+def run_job(job: Job, results: Results) -> bool:
+    """Returns whether it succeeded."""
+    try:
+        figures = job.measure()
+    except Exception as error:  # One row's failure must not cost a run the others.
+        traceback.print_exc()
+        results.add_failure(job, f"{type(error).__name__}: {error}"[:300])
+        print(f"FAILED {job.name}", flush=True)
+        return False
+    results.add(job, figures)
+    row = Row(job.group, job.name, figures)
+    cells = [f"{figures[x]:7.1f} {ratio:5.3f}" for x in DIRECTIONS if (ratio := row.of_copy(x))]
+    cells = cells or [f"{key} {value:.4g}," for key, value in figures.items()]
+    print(f"{' '.join(cells):27}  {job.name}", flush=True)
+    return True
+
+
+def run_stages(
+    stages: Iterable[tuple[str, Iterable[Job]]], results: Results, run: dict[str, object]
+) -> list[str]:
+    """Returns the rows that failed."""
+    print(f"\n{run}\nMicroseconds and the ratio to a copy's speed, forward and then backward.")
+    failed, seconds = [], {}
+    for title, jobs in stages:
+        print(f"\n{title}", flush=True)
+        start = time.perf_counter()
+        if title in GPU_GROUPS + HOST_GROUPS:
+            jobs = list(jobs)
+            results.begin(title, run, [job.name for job in jobs])
+        for job in jobs:
+            if not run_job(job, results):
+                failed.append(f"{title}: {job.name}")
+            gc.collect()  # Tensors may be in cycles.
+            gc.freeze()  # So that the next collection looks only at what its row made.
+        seconds[title] = round(time.perf_counter() - start, 1)
+        print(f"{title} took {seconds[title]} s", flush=True)
+    print(f"\nSeconds: {seconds}", *targets.verdicts(results), f"Wrote {results.path}", sep="\n")
+    return failed
+
+
+def main(arguments: list[str]) -> int:
+    options, failed = parse_options(arguments), []
+    if {*options.groups} & {*GPU_GROUPS}:
+        run = describe_run(options) | describe_card(options)
+        results = Results(options.output / file_name(str(run["card"])))
+        failed += run_stages(card_stages(options), results, run)
+    if {*options.groups} & {*HOST_GROUPS}:
+        paddle.set_device("cpu")
+        run = describe_run(options) | {"cores": len(os.sched_getaffinity(0))}
+        stages = [x for x in [("host", host.jobs()), ("cpu", cpu.jobs())] if x[0] in options.groups]
+        failed += run_stages(stages, Results(options.output / "host.json"), run)
+    for row in failed:
+        print(f"FAILED {row}")
+    return 1 if failed else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main(sys.argv[1:]))

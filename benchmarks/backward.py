@@ -1,16 +1,12 @@
-"""Runs and times backward through Paddle's autograd, with none of the copies that it would add."""
+"""Runs backward through Paddle's autograd, with none of the copies that it would add."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import paddle
 from paddle import Tensor
-
-from benchmarks.gpu import launches, time_graph
-from benchmarks.results import Timing
 
 
 class _Root(paddle.autograd.PyLayer):
@@ -42,18 +38,21 @@ class _Sink(paddle.autograd.PyLayer):
 
 def prepare_backward(
     forward: Callable[..., Sequence[Tensor]],
+    variables: int,
     inputs: Sequence[Sequence[Tensor]],
     gradients: Sequence[Sequence[Tensor]],
 ) -> Callable[[], list[Tensor]]:
-    """Runs `forward(i, *inputs[i])` for each i. The result runs backward for them all."""
+    """Runs `forward` on each set of inputs, of which the first `variables` get gradients.
+
+    The result runs backward for them all, from each set's `gradients` of the outputs.
+    """
     kept: dict[int, Tensor] = {}
     anchor, seed = paddle.empty([1]), paddle.empty([1])
     anchor.stop_gradient = False
-    outputs = [
-        out
-        for i, operands in enumerate(inputs)
-        for out in forward(i, *(_Sink.apply(anchor, lambda x=x: x, kept) for x in operands))
-    ]
+    outputs: list[Tensor] = []
+    for each in inputs:
+        tracked = [_Sink.apply(anchor, lambda x=x: x, kept) for x in each[:variables]]
+        outputs += forward(*tracked, *each[variables:])
     root = _Root.apply(lambda: [g for each in gradients for g in each], *outputs)
 
     def backward() -> list[Tensor]:
@@ -61,28 +60,3 @@ def prepare_backward(
         return list(kept.values())
 
     return backward
-
-
-def time_backward(
-    forward: Callable[..., Sequence[Tensor]],
-    inputs: Sequence[Sequence[Tensor]],
-    gradients: Sequence[Sequence[Tensor]],
-    traffic: int,
-) -> Timing:
-    """Takes turns with the sets of inputs and their gradients."""
-    order = [i % len(inputs) for i in range(launches(traffic))]
-    backward = prepare_backward(forward, [inputs[i] for i in order], [gradients[i] for i in order])
-    return time_graph(backward, len(order))
-
-
-def saved_bytes(forward: Callable[[], object]) -> int:
-    """Of the tensors that `forward` saves for backward."""
-    sizes = []
-
-    def note(x: Tensor) -> Tensor:
-        sizes.append(math.prod(x.shape) * x.element_size())
-        return x
-
-    with paddle.autograd.saved_tensors_hooks(note, lambda x: x):
-        forward()
-    return sum(sizes)

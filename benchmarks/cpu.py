@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from benchmarks.backward import saved_bytes
 from benchmarks.host import time_in_turns
-from benchmarks.results import Job, Row
+from benchmarks.records import Figures, Job, row_name
 from fused_rope_paddle import fused_rotary_position_embedding, masked_softmax_dropout
 from tests.support import oracle
 from tests.support.helpers import assert_close, sample, tensor
@@ -23,12 +23,12 @@ SETS, ROUNDS = 8, 15
 UNFUSED = "unfused Paddle"
 
 
-def jobs(with_unfused: bool) -> Iterator[Job]:
+def jobs() -> Iterator[Job]:
     for dtype in ("float32", "bfloat16"):
         for source, pairing in [("tables", "half"), ("tables", "adjacent"), ("base", "half")]:
-            yield "cpu", functools.partial(_rotation, dtype, source, pairing, with_unfused)
-    if with_unfused:
-        yield "cpu", _softmax
+            name = row_name(f"Rotation in {dtype}", list(SHAPE), f"{source}, {pairing}")
+            yield Job("cpu", name, functools.partial(_rotation, dtype, source, pairing))
+    yield Job("cpu", row_name("Softmax", list(SCORES), "float32"), _softmax)
 
 
 def _keep_freed_memory() -> None:
@@ -38,19 +38,27 @@ def _keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(option, value)
 
 
-def _on_cpu(array: np.typing.ArrayLike, dtype: str) -> Tensor:
-    return tensor(array, dtype, place=paddle.CPUPlace())
+def _saved_mib(forward: Callable[[int], object]) -> float:
+    """Of the tensors that `forward` saves for backward."""
+    sizes = []
+
+    def note(x: Tensor) -> Tensor:
+        sizes.append(math.prod(x.shape) * x.element_size())
+        return x
+
+    with paddle.autograd.saved_tensors_hooks(note, lambda x: x):
+        forward(0)
+    return float(sum(sizes) / 2**20)
 
 
-@paddle.base.dygraph.guard(paddle.CPUPlace())  # type: ignore[untyped-decorator]
-def _rotation(dtype: str, source: str, pairing: str, with_unfused: bool) -> Row:
+def _rotation(dtype: str, source: str, pairing: str) -> Figures:
     _keep_freed_memory()
     x = sample(np.random.default_rng(0), SHAPE, dtype)
     rotation = oracle.Rotation.by_base(np.arange(SHAPE[1]), SHAPE[3], pairing)
-    cos, sin = (_on_cpu(t[None], "float32") for t in (rotation.cos, rotation.sin))
+    cos, sin = (tensor(t[None], "float32") for t in (rotation.cos, rotation.sin))
     options: dict[str, Any] = {"sin": sin, "cos": cos} if source == "tables" else {}
     options["use_neox_rotary_style"] = pairing == "adjacent"
-    sets = [_on_cpu(x, dtype) for _ in range(SETS)]
+    sets = [tensor(x, dtype) for _ in range(SETS)]
 
     def ours(i: int) -> Tensor:
         return fused_rotary_position_embedding(sets[i % SETS], **options)[0]
@@ -68,22 +76,17 @@ def _rotation(dtype: str, source: str, pairing: str, with_unfused: bool) -> Row:
 
     expected = rotation.forward(x)
     assert_close(ours(0), expected)
-    forward, copy = time_in_turns(
-        [ours, lambda i: sets[(i + SETS // 2) % SETS].clone()], ROUNDS, SETS
-    )
-    row = Row("cpu", ",".join(map(str, SHAPE)), f"CPU, {source}, {pairing}, {dtype}", forward, copy)
-    if with_unfused:
-        assert_close(unfused(0), expected)
-        (row.peers[UNFUSED],) = time_in_turns([unfused], 3, 1)
-    return row
+    assert_close(unfused(0), expected)
+    steps = [ours, lambda i: sets[(i + SETS // 2) % SETS].clone()]
+    (forward, copy), (theirs,) = time_in_turns(steps, ROUNDS, SETS), time_in_turns([unfused], 3, 1)
+    return {"forward": forward, "forward copy": copy, f"{UNFUSED} forward": theirs}
 
 
-@paddle.base.dygraph.guard(paddle.CPUPlace())  # type: ignore[untyped-decorator]
-def _softmax() -> Row:
+def _softmax() -> Figures:
     _keep_freed_memory()
     rng = np.random.default_rng(0)
     x, padding = sample(rng, SCORES), np.where(rng.random((4, 1, 1, 512)) < 0.8, 0, -np.inf)
-    scores, mask = _on_cpu(x, "float32"), _on_cpu(padding, "float32")
+    scores, mask = tensor(x, "float32"), tensor(padding, "float32")
 
     def ours(_: int, p: float = 0.1) -> Tensor:
         return masked_softmax_dropout(scores, mask, p=p, scale=0.125)
@@ -94,11 +97,6 @@ def _softmax() -> Row:
     for function in (ours, unfused):
         assert_close(function(0, p=0.0), oracle.Softmax(x, padding, 0.125).forward())
     forward, copy, theirs = time_in_turns([ours, lambda _: scores.clone(), unfused], 5, 1)
-    row = Row("cpu softmax", ",".join(map(str, SCORES)), "CPU, softmax, float32", forward, copy)
-    row.peers[UNFUSED] = theirs
     scores.stop_gradient = False
-    row.saved_bytes = {
-        "ours": saved_bytes(lambda: ours(0)),
-        UNFUSED: saved_bytes(lambda: unfused(0)),
-    }
-    return row
+    saved = {"saved MiB": _saved_mib(ours), f"{UNFUSED} saved MiB": _saved_mib(unfused)}
+    return {"forward": forward, "forward copy": copy, f"{UNFUSED} forward": theirs} | saved

@@ -7,9 +7,8 @@ import functools
 import itertools
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -19,7 +18,6 @@ from paddle import Tensor
 from paddle.device.cuda.graphs import CUDAGraph
 
 from benchmarks.nvcc import ROOT, Library
-from benchmarks.results import Timing
 
 DTYPES = {
     "float16": np.float16,
@@ -35,9 +33,14 @@ _seeds = itertools.count()
 Step = Callable[[int], object]
 
 
+class Timing(NamedTuple):
+    microseconds: float  # The median.
+    noise: float  # The interquartile range, as a share of that.
+
+
 @functools.cache
 def _harness() -> Library:
-    return Library("harness", [f"-I{ROOT}"])
+    return Library("harness", [ROOT])
 
 
 @functools.cache
@@ -63,23 +66,12 @@ def random(shape: Sequence[int], dtype: str) -> Tensor:
     return x
 
 
-def upload(array: NDArray[Any], dtype: str) -> Tensor:
-    rounded = np.ascontiguousarray(array, DTYPES[dtype])
-    return paddle.to_tensor(rounded.view(np.uint16) if dtype == "bfloat16" else rounded)
-
-
 def read_rows(address: int, rows: int, width: int, pitch: int, dtype: str) -> NDArray[np.float64]:
     host, size = np.empty((rows, width), DTYPES[dtype]), item_bytes(dtype)
     _harness().call(
         "read_rows", host.ctypes.data, address, rows, width * size, max(pitch, width) * size
     )
     return host.astype(np.float64)
-
-
-def last_rows(x: Any, rows: int, width: int, dtype: str) -> NDArray[np.float64]:
-    """Of a contiguous tensor, be it Paddle's or PyTorch's."""
-    start = (math.prod(x.shape) - rows * width) * item_bytes(dtype)
-    return read_rows(x.data_ptr() + start, rows, width, width, dtype)
 
 
 def input_sets(traffic: int) -> int:
@@ -92,25 +84,28 @@ def launches(traffic: int) -> int:
     return min(max(2**32 // traffic, 1), 64)
 
 
-def time_replays(replay: Callable[[], None], on_stream: int, count: int) -> Timing:
+def time_replays(replay: Callable[[], None], count: int, on_stream: int, scratch: Any) -> Timing:
+    """`replay` makes `count` launches. `scratch`, of COLD_BYTES, is read to empty the cache."""
     samples, milliseconds = [], ctypes.c_float()
     replay()
     for _ in range(REPLAYS):
-        _harness().call("start_timer", _scratch().data_ptr(), COLD_BYTES, on_stream)
+        _harness().call("start_timer", scratch.data_ptr(), COLD_BYTES, on_stream)
         replay()
         _harness().call("stop_timer", ctypes.addressof(milliseconds), on_stream)
         samples.append(milliseconds.value * 1000 / count)
-    return Timing.of(samples)
+    low, median, high = statistics.quantiles(samples)
+    return Timing(median, (high - low) / median)
 
 
 def time_graph(work: Callable[[], object], count: int) -> Timing:
     """Times `work`, which makes `count` launches, as a CUDA graph."""
-    _scratch()
-    graph = CUDAGraph()
+    scratch, graph = _scratch(), CUDAGraph()
     graph.capture_begin()
-    results = work()  # Kept, so that each launch writes to memory of its own.
-    graph.capture_end()
-    timing = time_replays(graph.replay, stream(), count)
+    try:
+        results = work()  # Kept, so that each launch writes to memory of its own.
+    finally:
+        graph.capture_end()  # Else every later row would fail too.
+    timing = time_replays(graph.replay, count, stream(), scratch)
     del results
     graph.reset()
     return timing
@@ -121,7 +116,7 @@ def time_steps(step: Step, traffic: int) -> Timing:
     return time_graph(lambda: [step(i) for i in range(count)], count)
 
 
-def time_queued(step: Step, traffic: int, on_stream: int | None = None) -> Timing:
+def time_queued(step: Step, traffic: int) -> Timing:
     """For what no graph can hold. Each step must take the GPU longer than it takes the host."""
     count = launches(traffic)
 
@@ -129,34 +124,23 @@ def time_queued(step: Step, traffic: int, on_stream: int | None = None) -> Timin
         for i in range(count):
             step(i)
 
-    return time_replays(queue, stream() if on_stream is None else on_stream, count)
+    return time_replays(queue, count, stream(), _scratch())
 
 
-def time_calls(step: Step, count: int, synchronize: Callable[[], None]) -> float:
-    """Microseconds per call in a plain Python loop, the wait for the GPU included."""
-    samples = []
-    for _ in range(5):
-        synchronize()
-        start = time.perf_counter()
-        for i in range(count):
-            step(i)
-        synchronize()
-        samples.append((time.perf_counter() - start) * 1e6 / count)
-    return statistics.median(samples)
-
-
-def time_copy(traffic: int) -> Timing:
-    """Reads half of `traffic` and writes the other half.
+@functools.cache
+def time_copy(traffic: int) -> float:
+    """Microseconds to read half of `traffic` and write the other half.
 
     It takes the faster of cudaMemcpyAsync and a plain kernel: at some sizes the first is slow.
     """
     size = traffic // 32 * 16
-    sources = [random([size // 2], "bfloat16") for _ in range(input_sets(traffic))]
+    pitch = -(-size // 4096) * 4096  # Each launch has a part of its own, aligned as a tensor is.
+    source = random([launches(traffic) * pitch // 4], "float32")
+    target = paddle.empty(source.shape, "float32")
 
-    def step(function: str, i: int) -> Tensor:
-        source, target = sources[i % len(sources)], paddle.empty([size // 2], "bfloat16")
-        _harness().call(function, target.data_ptr(), source.data_ptr(), size, stream())
-        return target
+    def step(function: str, i: int) -> None:
+        addresses = (x.data_ptr() + i * pitch for x in (target, source))
+        _harness().call(function, *addresses, size, stream())
 
-    timings = [time_steps(functools.partial(step, x), traffic) for x in ("copy", "copy_by_kernel")]
-    return min(timings, key=lambda timing: timing.microseconds)
+    steps = (functools.partial(step, function) for function in ("copy", "copy_by_kernel"))
+    return min(time_steps(each, traffic).microseconds for each in steps)

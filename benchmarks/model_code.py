@@ -1,8 +1,8 @@
-"""Unfused rotations and attention layers as model libraries write them, for patch(model)."""
+"""Unfused rotations as model libraries write them, for patch(model)."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -49,33 +49,3 @@ class Layers(nn.Layer):
     def forward(self, *args: Any) -> None:
         for _ in range(self.count):
             self.rotation(*args)
-
-
-class RMSNorm(nn.Layer):
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__()
-        self.weight = self.create_parameter(weight.shape, dtype=weight.dtype)
-        self.weight.set_value(weight.numpy())
-
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.astype("float32")
-        unit = wide * paddle.rsqrt((wide * wide).mean(-1, keepdim=True) + 1e-6)
-        return (unit * self.weight.astype("float32")).astype(x.dtype)
-
-
-class Llama(nn.Layer):
-    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-        q, k = q.transpose([0, 2, 1, 3]), k.transpose([0, 2, 1, 3])
-        q, k = rope_of_llama(q, k, cos, sin)
-        return q, k
-
-
-class Qwen3(nn.Layer):
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.q_norm, self.k_norm = map(RMSNorm, weights)
-
-    def forward(self, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Pair:
-        q, k = self.q_norm(q).transpose([0, 2, 1, 3]), self.k_norm(k).transpose([0, 2, 1, 3])
-        q, k = rope_of_llama(q, k, cos, sin)
-        return q, k

@@ -6,24 +6,22 @@ import ctypes
 import hashlib
 import subprocess
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import paddle
 
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build" / "benchmarks"
-_ELEMENTS = {"float16": "__half", "bfloat16": "__nv_bfloat16", "float32": "float"}
 
 
 class Library:
     """benchmarks/cuda/NAME.cu, whose functions take integers and return a CUDA status."""
 
-    def __init__(self, name: str, flags: Sequence[str] = ()) -> None:
+    def __init__(self, name: str, includes: Sequence[Path]) -> None:
         source = ROOT / "benchmarks" / "cuda" / f"{name}.cu"
         architecture = "sm_{}{}".format(*paddle.device.cuda.get_device_capability())
         command = ["nvcc", "-std=c++17", "-O3", "-shared", "-Xcompiler=-fPIC"]
-        command += [f"-arch={architecture}", *flags, str(source)]
+        command += [f"-arch={architecture}", *(f"-I{path}" for path in includes), str(source)]
         digest = hashlib.sha256(f"{command}{source.read_text()}".encode()).hexdigest()[:12]
         built = BUILD / f"{name}-{digest}.so"
         if not built.exists():
@@ -35,13 +33,3 @@ class Library:
         status = getattr(self._library, function)(*map(ctypes.c_int64, arguments))
         if status != 0:
             raise RuntimeError(f"{function} failed with CUDA error {status}")
-
-
-def for_each_dtype(name: str, includes: Sequence[Path]) -> dict[str, Library]:
-    """Builds a source whose data has the type ELEMENT."""
-
-    def build(element: str) -> Library:
-        return Library(name, [f"-DELEMENT={element}", *(f"-I{path}" for path in includes)])
-
-    with ThreadPoolExecutor() as pool:
-        return dict(zip(_ELEMENTS, pool.map(build, _ELEMENTS.values()), strict=True))

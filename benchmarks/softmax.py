@@ -1,123 +1,79 @@
-"""Checks and times masked_softmax_dropout, beside torch.compile and PyTorch's unfused ops."""
+"""masked_softmax_dropout in float16. Its shape's `seq` is the queries, and `head_dim` the keys."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import paddle
-from paddle import Tensor
+from numpy.typing import NDArray
 
-from benchmarks import gpu, torch_gpu
-from benchmarks.backward import prepare_backward, saved_bytes, time_backward
-from benchmarks.results import Job, Row
+from benchmarks.problem import SEED
+from benchmarks.work import Array, Floats, Function, Sample, Work
 from fused_rope_paddle import masked_softmax_dropout
 from tests.support import oracle
 
-DTYPE, P, SCALE, SEED, CHECKED_ROWS = "float16", 0.1, 0.125, 1, 4
-USUAL = [(32, 16, 512, 512), (4, 16, 2048, 2048)]
-OTHERS = [
-    (512, 16, 128, 128),
-    (256, 12, 197, 197),
-    (32, 12, 577, 577),
-    (8, 16, 1280, 1280),
-    (1, 2, 512, 131072),
-]
+DTYPE, P, SCALE = "float16", 0.1, 0.125
 
 
 @dataclasses.dataclass(frozen=True)
-class Case:
-    shape: tuple[int, int, int, int]
-    mask: str  # "boolean" or "additive" padding.
+class Softmax(Work):
+    mask: str = "boolean"  # Or "additive". It is of padding.
+
+    variables = 1
+    can_be_captured = False
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape) * gpu.item_bytes(DTYPE)
+    def variant(self) -> str:
+        return f"softmax, {self.mask} mask"
 
-    def padding(self) -> np.typing.NDArray[Any]:
-        batch, keys = self.shape[::3]
+    @property
+    def inputs(self) -> list[Array]:
+        batch, queries, heads, _, keys = self.shape
+        return [Array(batch, queries, heads, keys, DTYPE, "bhsd")]
+
+    @property
+    def outputs(self) -> list[Array]:
+        return self.inputs
+
+    def _padding(self) -> NDArray[Any]:
+        batch, keys = self.shape.batch, self.shape.head_dim
         keeps = np.arange(keys) < np.random.default_rng(0).integers(keys // 2, keys, (batch, 1))
         return keeps if self.mask == "boolean" else np.where(keeps, 0, -np.inf).astype(DTYPE)
 
-    def last_rows(self, x: Any) -> np.typing.NDArray[np.float64]:
-        return gpu.last_rows(x, CHECKED_ROWS, self.shape[3], DTYPE)[None, None]
+    def fused(self) -> Function:
+        mask = paddle.to_tensor(self._padding())
+        return lambda x: [masked_softmax_dropout(x, mask, p=P, scale=SCALE)]
 
-    def check(self, name: str, x: Any, g: Any, results: tuple[Any, Any], dropout: Any) -> None:
-        """`results` are the output and the gradient of x."""
-        softmax = oracle.Softmax(self.last_rows(x), self.padding()[-1:], SCALE, dropout=dropout)
-        expected = softmax.forward(), softmax.backward(self.last_rows(g))[0]
-        for result, value in zip(results, expected, strict=True):
-            allowed = 4e-3 * np.abs(value).max() + 2**-24
-            np.testing.assert_allclose(self.last_rows(result), value, 0, allowed, err_msg=name)
+    def chain(self) -> Function:
+        import torch
 
+        mask, is_boolean = (
+            torch.tensor(self._padding())[:, None, None].cuda(),
+            self.mask == "boolean",
+        )
 
-def jobs(with_torch: bool) -> Iterator[Job]:
-    cases = [Case(shape, mask) for shape in USUAL for mask in ("boolean", "additive")]
-    for case in cases + [Case(shape, "boolean") for shape in OTHERS]:
-        yield "softmax", functools.partial(measure, case, with_torch)
+        def chain(x: Any) -> list[Any]:
+            x = torch.where(mask, x * SCALE, -math.inf) if is_boolean else x * SCALE + mask
+            return [torch.dropout(x.softmax(-1), P, True)]
 
+        return chain
 
-def measure(case: Case, with_torch: bool = False) -> Row:
-    traffic, mask = 2 * case.size, paddle.to_tensor(case.padding())
-    scores, gradients = ([[gpu.random(case.shape, DTYPE)] for _ in range(2)] for _ in range(2))
+    def _oracle(self, sample: Sample) -> oracle.Softmax:
+        """Each token is a batch with one query."""
+        batches, queries = sample.tokens.T[:, :, None, None]
+        if sample.peer_outputs:
+            dropout = (sample.peer_outputs[0][:, :, None] != 0) / (1 - P)
+        else:
+            rows = batches, np.arange(self.shape.q_heads)[:, None], queries
+            dropout = oracle.dropout(self.inputs[0].shape, P, SEED, rows=rows)
+        mask = self._padding()[batches.ravel()]
+        return oracle.Softmax(sample.inputs[0][:, :, None], mask, SCALE, dropout=dropout)
 
-    def forward(_: int, x: Tensor) -> list[Tensor]:
-        return [masked_softmax_dropout(x, mask, p=P, scale=SCALE)]
+    def forward(self, sample: Sample) -> list[Floats]:
+        return [self._oracle(sample).forward()[:, :, 0]]
 
-    def step(i: int) -> list[Tensor]:
-        return forward(i, *scores[i % 2])
-
-    paddle.seed(SEED)
-    (out,) = step(0)
-    paddle.seed(SEED)
-    (of_scores,) = prepare_backward(forward, scores[:1], gradients[:1])()
-    batch, heads, queries, _ = case.shape
-    rows = np.ix_([batch - 1], [heads - 1], range(queries - CHECKED_ROWS, queries))
-    dropout = oracle.dropout(case.shape, P, SEED, rows=rows)
-    case.check("ours", scores[0][0], gradients[0][0], (out, of_scores), dropout)
-
-    shape, variant = ",".join(map(str, case.shape)), f"softmax, {case.mask} padding"
-    row = Row("softmax", shape, variant, gpu.time_queued(step, traffic), gpu.time_copy(traffic))
-    row.call = gpu.time_calls(step, gpu.launches(traffic), paddle.device.cuda.synchronize)
-    row.backward = time_backward(forward, scores, gradients, 3 * case.size)
-    row.backward_copy = gpu.time_copy(3 * case.size)
-    if with_torch and case.shape in USUAL:
-        leaf = scores[0][0].detach()
-        leaf.stop_gradient = False
-        row.saved_bytes["ours"] = saved_bytes(lambda: forward(0, leaf))
-        _add_torch(row, case, "unfused PyTorch", lambda function: function)
-    if with_torch:
-        _add_torch(row, case, "torch.compile", torch_gpu.compiled)
-    return row
-
-
-def _add_torch(row: Row, case: Case, name: str, prepare: Callable[[Any], Any]) -> None:
-    import torch
-
-    mask = torch.tensor(case.padding())[:, None, None].cuda()
-
-    def unfused(x: Any) -> Any:
-        x = x * SCALE
-        x = torch.where(mask, x, -math.inf) if case.mask == "boolean" else x + mask
-        return torch.dropout(x.softmax(-1), P, True)
-
-    def make() -> tuple[list[Any], list[Any]]:
-        return [torch_gpu.random(case.shape, DTYPE)], [torch_gpu.random(case.shape, DTYPE)]
-
-    function, sizes = prepare(unfused), []
-    (x,), (g,) = make()
-
-    def note(saved: Any) -> Any:
-        sizes.append(saved.nbytes)
-        return saved
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda saved: saved):
-        out = function(x.requires_grad_())
-    (of_x,) = torch.autograd.grad(out, x, g, retain_graph=True)
-    case.check(name, x, g, (out, of_x), (case.last_rows(out) != 0) / (1 - P))
-    row.saved_bytes[name] = sum(sizes)
-    row.peers |= torch_gpu.time_both_ways(name, function, make, 1, 2 * case.size)
+    def backward(self, sample: Sample) -> list[Floats]:
+        return [self._oracle(sample).backward(sample.incoming[0][:, :, None])[0][:, :, 0]]

@@ -1,5 +1,6 @@
 // FlashInfer's step before attention, from the headers in its wheel. q, k and v are slices of one
 // [tokens, (q_heads + 2 * kv_heads) * dim] projection, and all tokens belong to one request.
+#define ENABLE_BF16 1
 #include "flashinfer/norm.cuh"
 #include "flashinfer/page.cuh"
 #include "flashinfer/pos_enc.cuh"

@@ -1,19 +1,13 @@
-// FlashInfer's kernels, from the header in its wheel.
+// FlashInfer's kernel, from the header in its wheel.
 #include "flashinfer/pos_enc.cuh"
 
-using T = ELEMENT;
+using T = __nv_bfloat16;
 
-// Contiguous [tokens, heads, dim] operands. Without a cache it rotates from a base of 10000.
+// Contiguous [tokens, heads, dim] operands, in the half pairing.
 extern "C" int rotate(T* q, T* k, T* q_out, T* k_out, float* cache, int32_t* ids, int64_t tokens,
-                      int64_t q_heads, int64_t k_heads, int64_t dim, int64_t adjacent,
-                      cudaStream_t stream) {
+                      int64_t q_heads, int64_t k_heads, int64_t dim, cudaStream_t stream) {
   const size_t q_token = q_heads * dim, k_token = k_heads * dim;
-  if (cache) {
-    return flashinfer::BatchQKApplyRotaryPosIdsCosSinCache(
-        q, k, q_out, k_out, cache, ids, tokens, q_heads, k_heads, dim, dim, q_token, dim, k_token,
-        dim, q_token, dim, k_token, dim, adjacent, stream);
-  }
-  return flashinfer::BatchQKApplyRotaryPosIds(q, k, q_out, k_out, ids, tokens, q_heads, k_heads,
-                                              dim, dim, q_token, dim, k_token, dim, q_token, dim,
-                                              k_token, dim, adjacent, 1.0f, 10000.0f, stream);
+  return flashinfer::BatchQKApplyRotaryPosIdsCosSinCache(
+      q, k, q_out, k_out, cache, ids, tokens, q_heads, k_heads, dim, dim, q_token, dim, k_token,
+      dim, q_token, dim, k_token, dim, false, stream);
 }
