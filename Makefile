@@ -5,7 +5,7 @@ EXTRAS := test,onnx,lint
 MAKEFLAGS += --no-print-directory
 IN_VENV := . $(VENV)/bin/activate &&
 PIP := $(IN_VENV) pip install --quiet
-SOURCES = $(shell find custom_ops spmd_rules benchmarks examples -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+SOURCES = $(shell find custom_ops spmd_rules benchmarks examples tests/kernels -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 SDIST := $(CURDIR)/build/fused_rope_paddle.tar.gz
 PYTEST_ARGS ?= --numprocesses auto --maxprocesses 8
 # Extras of pyproject.toml. Each has an environment, and its tests are tests/peers/test_<peer>*.py.

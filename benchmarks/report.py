@@ -27,7 +27,7 @@ from benchmarks.records import (
     ratios,
 )
 
-PAGES = ["README.md", "docs/performance.md"]
+PAGES = ["README.md", "README_cn.md", "docs/performance.md"]
 DATA = ROOT / "benchmarks" / "results"
 REGION = re.compile(r"^(<!-- figures: (\w+) -->\n)(?:.+\n)*", re.MULTILINE)
 Numbers = Iterable[float | None]
@@ -119,19 +119,38 @@ class Report:
             rows.append([label, counts, *spreads, _slowest(last.rows(group, label))])
         return _table(["Shapes"], ["Draws", *figures, f"The worst on the {last_card}"], rows)
 
-    def headline(self) -> str:
+    def _headline_figures(self) -> tuple[str, str, list[str], dict[str, str]]:
+        """The first card, the rotation's ratios there, its leads over Paddle, and each median."""
         card, results = self._first
-        training, decoding = (results.rows("rotation", label) for label in (TRAINING, DECODING))
-        of_copy = _range(ratios(training, "forward"))
-        over = [_range((x.over(PADDLE, "forward") for x in y), 1) for y in (training, decoding)]
-        medians = self._each_card(lambda x: _spread(x.rows("models", models.LONG), 50))
+        rows = [results.rows("rotation", label) for label in (TRAINING, DECODING)]
+        over = [_range((x.over(PADDLE, "forward") for x in y), 1) for y in rows]
+        medians = {x: _spread(y.rows("models", models.LONG), 50) for x, y in self.cards.items()}
+        has_paddle = bool(leads(rows[0], PADDLE, "forward"))
+        return card, _range(ratios(rows[0], "forward")), over * has_paddle, medians
+
+    def headline(self) -> str:
+        card, of_copy, over, medians = self._headline_figures()
+        of_cards = _listed(f"{median} on the {name}" for name, median in medians.items())
         return _paragraph(
             f"On an {card}, the training shapes above rotate at {of_copy} of the speed of a copy.",
-            f"Paddle's kernel takes {over[0]} times as long there, and {over[1]} times in decoding."
-            * bool(leads(training, PADDLE, "forward")),
+            "Paddle's kernel takes {} times as long there, and {} times in decoding.".format(*over)
+            if over
+            else "",
             "With the q/k norm, over shapes drawn as models have them, the median share of a",
-            f"copy's speed in forward / backward is {medians}.",
+            f"copy's speed in forward / backward is {of_cards}.",
         )
+
+    def headline_cn(self) -> str:
+        card, of_copy, over, medians = self._headline_figures()
+        of_cards = " 和 ".join(f"{median}（{name}）" for name, median in medians.items())
+        sentences = [
+            f"在 {card} 上，上图中各训练形状的旋转速度为显存拷贝的 {of_copy} 倍。",
+            "Paddle 内置算子在这些形状上的耗时是本库的 {} 倍，解码时为 {} 倍。".format(*over)
+            if over
+            else "",
+            f"融合 q/k 归一化后，在按真实模型分布抽样的形状上，前向 / 反向速度与拷贝速度之比的中位数为 {of_cards}。",
+        ]
+        return "".join(sentences).replace(" to ", " 至 ")
 
     def model_draws(self) -> str:
         percents = {"median": 50, "10th percentile": 10, "worst": 0}

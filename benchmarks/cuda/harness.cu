@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "custom_ops/kernels/cuda/launch.cuh"
+#include "custom_ops/kernels/cuda/launch.cu"  // The copy is launched as the ops' kernels are.
 
 namespace {
 
@@ -54,8 +54,8 @@ int copy(void* to, const void* from, int64_t bytes, cudaStream_t stream) {
 // Launched as the ops' kernels are, so that overlapping the launch before favours neither.
 int copy_by_kernel(uint4* to, const uint4* from, int64_t bytes, cudaStream_t stream) {
   const int64_t count = bytes / sizeof(uint4);
-  fused_rope::cuda::LaunchKernel(Copy, {dim3((count + 255) / 256), dim3(256), 0}, stream, to, from,
-                                 count);
+  const fused_rope::plan::Dim3 grid{static_cast<uint32_t>((count + 255) / 256)};
+  fused_rope::cuda::LaunchKernel(Copy, {{}, grid, {256}}, stream, to, from, count);
   return cudaGetLastError();
 }
 

@@ -1,4 +1,4 @@
-"""Shapes that are large or odd enough to reach each way in which the GPU shares out its work."""
+"""Shapes that are large or odd enough to reach each way in which the GPU shares out a rotation."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,6 @@ from fused_rope_paddle import RotaryEmbedding, apply_rotary_pos_emb
 from fused_rope_paddle import fused_rotary_position_embedding as rope
 from tests.support.helpers import PAIRINGS, assert_close, gradients_of, in_layout, sample, tensor
 from tests.support.oracle import Applied, Rotation
-from tests.support.qk_norm_cases import Problem
 
 pytestmark = pytest.mark.gpu
 
@@ -134,62 +133,3 @@ def test_tables_of_an_odd_number_of_pairs_or_vectors(
     gradients = gradients_of([out], leaves[: 3 if learned else 1], [tensor(g, "bfloat16")])
     for actual, value in zip(gradients, expected, strict=False):
         assert_close(actual, value, noise=64)
-
-
-@pytest.mark.parametrize("spans", ["hh", "aa"])
-@pytest.mark.parametrize("source", ["tables", "base"])
-@pytest.mark.parametrize(
-    ("tokens", "heads", "dim", "pairing"),
-    [
-        ((2, 9001), (1, 1), 40, "adjacent"),
-        ((3, 1100), (3, 2), 136, "half"),
-        ((2, 700), (26, 3), 304, "half"),
-        ((1, 300), (33, 1), 504, "adjacent"),
-        ((2, 150), (200, 1), 48, "half"),
-    ],
-)
-def test_the_norm_over_several_stops_with_teams_of_any_size(
-    rng, spans, source, tokens, heads, dim, pairing
-):
-    problem = Problem(rng, tokens, heads, dim, spans, "bfloat16")
-    if source == "base":
-        rotation = Rotation.by_base(np.arange(tokens[1]), dim, pairing)
-        problem.check(RotaryEmbedding(dim, pairing=pairing), rotation)
-        return
-    tables = sample(rng, (2, 1, tokens[1], dim), "bfloat16")
-    given = [tensor(table, "bfloat16") for table in tables]
-    problem.check(
-        lambda q, k, **norm: apply_rotary_pos_emb(q, k, *given, 2, pairing, **norm),
-        Applied(*tables[:, :, :, None], pairing),
-    )
-
-
-@pytest.mark.parametrize("layout", ["bshd", "sbhd", "bhsd"])
-@pytest.mark.parametrize("batch", [2, 7, 9, 11, 12, 16])
-@pytest.mark.parametrize(("heads", "dim"), [((1, 1), 64), ((3, 2), 72), ((8, 5), 40)])
-def test_the_norm_takes_some_batches_as_more_heads(rng, layout, batch, heads, dim):
-    """All of them, some at a time, or with 11 none."""
-    problem = Problem(rng, (batch, 211), heads, dim, "hh", "bfloat16")
-    rotation = Rotation.by_base(np.arange(211), dim, "half")
-    problem.check(RotaryEmbedding(dim, layout=layout), rotation, lambda x: in_layout(x, layout))
-
-
-@pytest.mark.parametrize("batch", [11, 12])
-def test_batches_of_few_heads_take_turns_with_the_norms_tables(rng, batch):
-    tables = sample(rng, (2, 1, 4001, 48), "bfloat16")
-    given = [tensor(table, "bfloat16") for table in tables]
-    Problem(rng, (batch, 4001), (2, 1), 48, "hh", "bfloat16").check(
-        lambda q, k, **norm: apply_rotary_pos_emb(q, k, *given, 2, "adjacent_to_half", **norm),
-        Applied(*tables[:, :, :, None], "adjacent_to_half"),
-    )
-
-
-@pytest.mark.parametrize("dim", [64, 512, 528, 1040])
-def test_each_of_many_queued_norms_takes_its_own_base(rng, dim):
-    """A launch lists the frequencies of up to 256 pairs among its parameters, or computes them."""
-    x, bases = sample(rng, (1, 300, 3, dim)), rng.uniform(100, 10**6, 40)
-    qkv, layers = tensor(x.reshape(1, 300, -1)), [RotaryEmbedding(dim, base=b) for b in bases]
-    outputs = [layer.split_qkv(qkv, 1, 1)[0] for layer in layers]
-    for out, base in zip(outputs, bases, strict=True):
-        rotation = Rotation.by_base(np.arange(300), dim, "half", base=base)
-        assert_close(out, rotation.forward(x[:, :, :1]))

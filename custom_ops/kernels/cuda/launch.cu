@@ -30,14 +30,11 @@ DeviceFacts AskAbout(int device) {
   cudaFuncAttributes code;
   Check(cudaFuncGetAttributes(&code, EmptyKernel), "find code for this GPU in the build");
   const bool has_sm_90 = code.ptxVersion >= 90;
-  // A graph captures an overlapping launch only from CUDA 12.3. A driver may be older than that.
-  int driver;
-  Check(cudaDriverGetVersion(&driver), "name the driver's version");
   return {{get(cudaDevAttrMultiProcessorCount), get(cudaDevAttrMaxThreadsPerMultiProcessor),
            get(cudaDevAttrMaxBlocksPerMultiprocessor), get(cudaDevAttrMaxSharedMemoryPerBlockOptin),
            2e3 * get(cudaDevAttrMemoryClockRate) * get(cudaDevAttrGlobalMemoryBusWidth) / 8,
            has_sm_90 && CUDART_VERSION >= 12000},
-          has_sm_90 && CUDART_VERSION >= 12030 && driver >= 12030};
+          has_sm_90 && GraphsCanOverlap()};
 }
 
 const DeviceFacts& CurrentFacts() {
