@@ -148,7 +148,8 @@ class Report:
             "Paddle 内置算子在这些形状上的耗时是本库的 {} 倍，解码时为 {} 倍。".format(*over)
             if over
             else "",
-            f"融合 q/k 归一化后，在按真实模型分布抽样的形状上，前向 / 反向速度与拷贝速度之比的中位数为 {of_cards}。",
+            "融合 q/k 归一化后，在按真实模型分布抽样的形状上，",
+            f"前向 / 反向速度与拷贝速度之比的中位数为 {of_cards}。",
         ]
         return "".join(sentences).replace(" to ", " 至 ")
 
