@@ -25,8 +25,7 @@ DeviceFacts AskAbout(int device) {
     Check(cudaDeviceGetAttribute(&value, attribute, device), "describe the device");
     return value;
   };
-  // The loaded code decides, not the card: Hopper may be running PTX that was made for an older
-  // one.
+  // The loaded code decides, not the card: Hopper may be running PTX made for an older one.
   cudaFuncAttributes code;
   Check(cudaFuncGetAttributes(&code, EmptyKernel), "find code for this GPU in the build");
   const bool has_sm_90 = code.ptxVersion >= 90;

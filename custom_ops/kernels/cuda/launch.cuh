@@ -34,8 +34,7 @@ __device__ T* SharedMemory(uint32_t start = 0) {
   return reinterpret_cast<T*>(shared_memory + start / sizeof(uint4));
 }
 
-// A graph captures an overlapping launch only from CUDA 12.3. A driver may be older than the
-// toolkit.
+// A graph captures an overlapping launch only from CUDA 12.3. The driver may be older still.
 inline bool GraphsCanOverlap() {
   int driver;
   Check(cudaDriverGetVersion(&driver), "name the driver's version");

@@ -1,6 +1,5 @@
 // How a thread of the norm kernels gets its cos and sin. In each step, every thread of the block
-// calls Prepare. Load then waits for nothing, and one that rotates calls Finish before it uses
-// them.
+// calls Prepare. Load only starts the loads, and Finish must come before their use.
 #pragma once
 
 #include "custom_ops/kernels/cuda/norm_thread.cuh"

@@ -3,7 +3,7 @@
 //   n[t, h, i] = x[t, h, i] * scale * weight[i] / sqrt(mean(x[t, h, :]^2) + eps)
 //   y[t, h, :] = n[t, h, :] * cos[t, :] + turn(n[t, h, :]) * sin[t, :]
 //
-// A norm across heads has its mean over h too, and weight[h, i].
+// The weight includes its offset. A norm across heads has its mean over h too, and weight[h, i].
 #include <cuda_fp8.h>
 
 #include "custom_ops/kernels/cuda/norm_angles.cuh"
@@ -52,7 +52,8 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
   using T = typename Thread::T;
   using Layout = typename Thread::Layout;
   constexpr int kHeads = Thread::kHeads, kCount = Thread::kCount;
-  constexpr bool kReadsWeightsEarly = Thread::kHasCells || Listed::kInstance.threads <= 768;
+  constexpr bool kReadsWeightsEarly =
+      Thread::kHasCells || Listed::kInstance.threads <= tuning::norm::kMostThreadsWithEarlyWeights;
 
   // Locate.
   const Thread thread(work, tiling);

@@ -1,5 +1,4 @@
-// With x and g, the gradient of y, as [tokens, heads, width], and means over what is normalised
-// together:
+// With x and g, the gradient of y, as [tokens, heads, width], and means as in forward:
 //
 //   u = scale * (g * cos - turn(g * sin)),    n = x / rms,    rms = sqrt(mean(x^2) + eps)
 //   x's gradient = (u * weight - n * mean(u * weight * n)) / rms
@@ -15,8 +14,7 @@ struct WeightRows {
   float* of_part[kWeightedParts];
 };
 
-// What a thread keeps from step to step: for each of its heads, or once if they must share a
-// weight.
+// What a thread keeps from step to step: for each of its heads, or one for all of them.
 template <typename Thread>
 struct alignas(kVectorBytes) WeightState {
   typename Thread::Values weights[Thread::kStateHeads];  // With their offset.
@@ -130,7 +128,7 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
     const auto holds = [&](int h) { return has_token && (h == 0 || h < thread.at.heads); };
     const bool prefetches = thread.at.step + step < tiling.prefetching_steps;
 
-    // Load. What is left out is zeros, or else the last step's values would keep their registers.
+    // Load. The zeros tell the compiler that the last step's values need no registers now.
     Data gradient[kHeads] = {}, x[kHeads] = {};
     thread.Read(gradient, y_row, part.y.strides, thread.in_y);
     if (thread.normalises) thread.Read(x, x_row, part.x.strides, thread.in_x);

@@ -16,7 +16,7 @@ __global__ void PackedPositionsKernel(const PackedPositionsParams params) {
 }  // namespace
 
 void PackedPositions(const PackedPositionsParams& params, cudaStream_t stream) {
-  const Dim3 grid{CheckedBlocks(CeilDiv(params.tokens, kBlockThreads))};
+  const Dim3 grid{CheckedCount(CeilDiv(params.tokens, kBlockThreads))};
   LaunchKernel(PackedPositionsKernel, {{}, grid, {kBlockThreads}}, stream, params);
 }
 

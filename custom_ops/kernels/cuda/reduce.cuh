@@ -1,4 +1,4 @@
-// Sums and maxima over any number of consecutive threads, so that no thread is there to pad.
+// Sums and maxima over a team of consecutive threads. plan/teams.h chooses its size.
 #pragma once
 
 #include "custom_ops/kernels/cuda/launch.cuh"

@@ -1,5 +1,4 @@
-// The keys of a row that one thread of the softmax kernels holds: four vectors of 16 bytes of
-// scores.
+// The keys of a row that one thread of the softmax holds: four vectors of 16 bytes of scores.
 //
 // Blocks are [threads of a row, rows]. Neighbouring threads hold neighbouring vectors. Rows are
 // "ragged" unless all of them start and end with a vector. Then vectors still lie where memory has

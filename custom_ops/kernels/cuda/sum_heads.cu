@@ -1,7 +1,7 @@
 // With x as [tokens, heads, width] and y as [tokens, 1, width]:
 //
-//   s[t, :] = the sum over h of x[t, h, :],    y[t, 0, :] = s[t, :] * cos[t, :] - turn(s[t, :] *
-//   sin[t, :])
+//   s[t, :] = the sum over h of x[t, h, :]
+//   y[t, 0, :] = s[t, :] * cos[t, :] - turn(s[t, :] * sin[t, :])
 #include "custom_ops/kernels/cuda/rotate.cuh"
 #include "custom_ops/kernels/plan/sums.h"
 #include "custom_ops/kernels/plan/tuning.h"

@@ -116,9 +116,8 @@ __device__ inline uint32_t Arrived(uint32_t word) {
   return word;
 }
 
-// Keeps a value in registers. ptxas would otherwise work it out again in each round of a loop, even
-// at the cost of dozens of instructions, but it never repeats a shuffle. The whole warp must call
-// it.
+// Keeps a value in registers. ptxas would otherwise work it out again in each round of a loop, but
+// it never repeats a shuffle. The whole warp must call this.
 template <typename T>
 __device__ T Pinned(T value) {
   return __shfl_xor_sync(kWholeWarp, value, 0);

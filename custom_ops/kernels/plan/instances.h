@@ -24,7 +24,7 @@ enum class Kernel {
 
 // Where an instance gets cos and sin.
 enum class Tables {
-  kNone,      // It computes them, or needs none. The norm's narrowest can read any tables too.
+  kNone,      // It computes them, or needs none. But see kCellsForTablesBytes.
   kLikeData,  // From tables of the data's type.
   kFloat32,   // From float32 tables, beside 16-bit data.
 };
@@ -76,7 +76,7 @@ struct Range {
 };
 
 struct List {
-  std::array<Instance, 300> all{};  // More do not compile.
+  std::array<Instance, 300> all{};  // The limit: a longer list is a compile error.
   int count = 0;
 
   constexpr List(std::initializer_list<Row> rows) {
@@ -119,8 +119,8 @@ inline constexpr List kAll = {
   {Kernel::kTableGradients, {f32},       {4, 1},       {half, adjacent}, {like},             {one}},
   {Kernel::kTableGradients, {f64},       {1},          {half, adjacent}, {like},             {one}},
 
-  // The norm's variants are {heads, threads}: the most threads with which the kernel does not spill,
-  // but for those that only long rows need. The planner takes the first that suits.
+  // The norm's variants are {heads, threads}, and the planner takes the first that suits. Each has
+  // the most threads with which it does not spill. Only backward's with 1024, for long rows, do.
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {none},       {{2, 896}, {1, 1024}}},
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {like},       {{4, 512}, {2, 768}, {1, 1024}}},
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {wide},       {{4, 512}, {2, 640}, {1, 768}}},

@@ -24,9 +24,9 @@ int IndexOf(const Instance& instance) {
   return found - listed.begin();
 }
 
-uint32_t CheckedBlocks(int64_t blocks) {
-  if (blocks > INT32_MAX) throw std::length_error("the tensors are too large for one launch");
-  return blocks;
+uint32_t CheckedCount(int64_t count) {
+  if (count > INT32_MAX) throw std::length_error("the tensors are too large for one launch");
+  return count;
 }
 
 std::ostream& operator<<(std::ostream& out, const Instance& x) {

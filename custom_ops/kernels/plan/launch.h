@@ -14,10 +14,9 @@ constexpr int kVectorBytes = 16, kSectorBytes = 32;
 
 struct Card {
   uint32_t multiprocessors;
-  uint32_t max_threads;  // Of a multiprocessor.
-  uint32_t max_blocks;   // Likewise.
-  uint32_t
-      shared_bytes;  // The most that a block can have, which is about all of a multiprocessor's.
+  uint32_t max_threads;     // Of a multiprocessor.
+  uint32_t max_blocks;      // Likewise.
+  uint32_t shared_bytes;    // Of a block at most, which is about all of a multiprocessor's.
   double bytes_per_second;  // Of its memory.
   bool has_bulk_copies;     // The copy engine of sm_90, in the code that was loaded for this card.
 };
@@ -38,8 +37,8 @@ struct Launch {
   uint32_t shared_bytes = 0;  // Dynamic.
 };
 
-// For a grid's x. Raises if there are more than it can have.
-uint32_t CheckedBlocks(int64_t blocks);
+// Raises for a count that is beyond a grid's x, and beyond what Divider can divide.
+uint32_t CheckedCount(int64_t count);
 
 constexpr int BytesOf(DType dtype) {
   return dtype == DType::kFloat64 ? 8 : dtype == DType::kFloat32 ? 4 : 2;

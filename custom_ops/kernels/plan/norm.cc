@@ -1,6 +1,7 @@
 // The norm's choice of an instance, and its steps.
 #include "custom_ops/kernels/plan/norm.h"
 
+#include <cmath>
 #include <stdexcept>
 
 #include "custom_ops/kernels/plan/norm_blocks.h"
@@ -26,7 +27,7 @@ bool SpansHeads(const Work& work) {
   return std::any_of(work.parts, work.parts + kMaxParts, spans);
 }
 
-// Then their loads are many enough to keep memory busy, and L2 has no time for a prefetch.
+// Whether the tables are large beside the data, as with one head or a few.
 bool HasHeavyTables(const Work& work) {
   const Angles& angles = work.angles;
   const int entry_bytes = angles.tables_are_wide ? sizeof(float) : BytesOf(work.dtype);
@@ -54,16 +55,15 @@ bool Suits(const NormPlan& plan, uint32_t resident, const Card& card) {
   const bool is_large = DataBytes(work) >= kLargeBytes;
   if (x.kernel == Kernel::kNorm) {
     if (x.heads <= 2) return x.heads == 1 || DataBytes(work) > kSmallBytes;
-    // These take more registers, or more instructions for each byte, than short rows can afford.
+    // Long rows are for work that takes many registers, or many instructions for each byte.
     const bool is_dear =
         x.tables == Tables::kFloat32 || SpansHeads(work) || work.parts[0].y_is_float8;
     return is_fast && is_large && is_dear;
   }
-  if (x.heads > 1)
-    return is_fast && is_large && RowPercent(work, x.heads) >= kLeastWidestBackwardRowPercent;
+  const bool is_full = RowPercent(work, x.heads) >= kLeastWidestBackwardRowPercent;
+  if (x.heads > 1) return is_fast && is_large && is_full;
 
-  // With 16-bit tables the next instance has more threads, as it keeps their state in shared
-  // memory.
+  // With 16-bit tables, the next instance has half as many threads again.
   if (x.tables != Tables::kLikeData || KeepsWeightsInShared(x)) return true;
   const bool next_has_second_block = resident == 1 && 4 * plan.launch.block.x <= 3u * x.threads;
   const bool wants_threads = HasHeavyTables(work) || (is_fast && (is_large || SpansHeads(work)));
@@ -102,6 +102,19 @@ uint32_t CutEvenly(int64_t length, double most, NormTiling& tiling) {
   return CeilDiv<int64_t>(length, tiling.steps);
 }
 
+// Where a step grows by so many tokens at a time, one wave of blocks may be a poor fit. Returns the
+// multiple of them that ends soonest, with up to a few waves.
+int64_t BestAdvance(int64_t length, int64_t across, double wave_tokens) {
+  int64_t best = 1;
+  double least_time = INFINITY;
+  for (int waves = 1; waves <= kMostWaves; ++waves) {
+    const int64_t advance = waves * wave_tokens / across;
+    const double time = advance > 0 ? waves * (CeilDiv(length, advance) + kStepsPerWave) : INFINITY;
+    if (time < least_time) least_time = time, best = advance;
+  }
+  return best;
+}
+
 // Returns how far a thread's token moves with each step. Where the batches lie like one sequence,
 // steps follow memory. Else each has a few positions of all the batches, which then read shared
 // tables together, or a few whole batches if those are many and short.
@@ -109,7 +122,9 @@ Token CutBackwardSteps(const Work& work, double most_tokens, NormTiling& tiling)
   const bool is_one_sequence = LiesLikeOneSequence(work);
   const bool along_seq = is_one_sequence || work.seq >= work.batch;
   const int64_t across = is_one_sequence ? 1 : std::min(work.seq, work.batch);
-  const uint32_t advance = CutEvenly(work.batch * work.seq / across, most_tokens / across, tiling);
+  const int64_t length = work.batch * work.seq / across;
+  const uint32_t advance = CutEvenly(
+      length, is_one_sequence ? most_tokens : BestAdvance(length, across, most_tokens), tiling);
   const int64_t stretch = is_one_sequence || !along_seq ? work.seq
                           : work.SeqIsOutermost()       ? 1
                                                         : advance;
@@ -122,9 +137,9 @@ void CountStepBlocks(NormTiling& tiling) {
   int64_t blocks = 0;
   for (int i = 0; i < kMaxParts; ++i) {
     const NormSection& s = tiling.sections[i];
-    const uint32_t teams = CheckedBlocks(int64_t{tiling.step_tokens} * s.token_teams.divisor());
+    const uint32_t teams = CheckedCount(int64_t{tiling.step_tokens} * s.token_teams.divisor());
     if (s.Units() > 0) blocks += CeilDiv(teams, s.block_teams);
-    tiling.first_block[i + 1] = CheckedBlocks(blocks);
+    tiling.first_block[i + 1] = CheckedCount(blocks);
   }
   tiling.step_blocks = Divider(blocks);
 }
@@ -175,7 +190,8 @@ NormPlan PlanNorm(Kernel kernel, const Work& given, const Card& card) {
   NormTiling& tiling = plan.tiling;
   const uint32_t resident = ChooseInstance(kernel, card, plan);
 
-  // Blocks that take all the steps must be one wave. The last of each section may be partly idle.
+  // Blocks that take all the steps should fill one wave. The last of each section may be partly
+  // idle.
   const bool sums_weights = kernel == Kernel::kNormBackward && work.HasWeights();
   const auto is_used = [](const NormSection& s) { return s.Units() > 0; };
   const double blocks = sums_weights
@@ -193,7 +209,7 @@ NormPlan PlanNorm(Kernel kernel, const Work& given, const Card& card) {
   CountStepBlocks(tiling);
   tiling.block_steps = sums_weights ? tiling.steps : 1;
   plan.launch.grid = {
-      CheckedBlocks(int64_t{tiling.steps} / tiling.block_steps * tiling.step_blocks.divisor())};
+      CheckedCount(int64_t{tiling.steps} / tiling.block_steps * tiling.step_blocks.divisor())};
 
   tiling.cos_to_sin = reinterpret_cast<intptr_t>(work.angles.sin.data) -
                       reinterpret_cast<intptr_t>(work.angles.cos.data);

@@ -7,9 +7,9 @@
 //   section  Parts that share blocks. A block takes as many teams as fit, of whatever tokens.
 //   step     So many consecutive tokens, which some blocks of each section cover together.
 //
-// The grid has the blocks of one step after those of another. But where a weight wants its
-// gradient, one step's blocks take all the steps, so that each thread can keep its sums. Backward's
-// steps are cut so that a thread's addresses move by a constant from one to the next.
+// The grid has the blocks of one step after those of another. But in backward with a weight, one
+// step's blocks take all the steps, so that each thread can keep its sums. Backward's steps are cut
+// so that a thread's addresses move by a constant from one to the next.
 #pragma once
 
 #include "custom_ops/kernels/plan/sums.h"
@@ -23,7 +23,7 @@ constexpr bool KeepsWeightsInShared(const Instance& x) {
   return x.kernel == Kernel::kNormBackward && x.threads > (BytesOf(x.dtype) == 2 ? 512 : 768);
 }
 
-// For how many heads. Where that is one and a row has more, the instance cannot span heads.
+// How many of a row's heads keep their own weights. If they share one, they cannot span heads.
 constexpr int StateHeads(const Instance& x) { return x.heads * x.width <= 8 ? x.heads : 1; }
 
 // The bytes that they take. An odd number of vectors has no bank conflicts.
@@ -72,7 +72,6 @@ struct NormPlace {
   uint32_t team;   // In the block.
   uint32_t rank;   // Of the thread in the team.
   uint32_t token;  // In the step.
-  uint32_t team_in_token;
   int part;
   uint32_t row;  // In the part.
   uint32_t group;
@@ -95,8 +94,7 @@ struct NormTiling {
   uint32_t steps_ahead;  // Of the prefetch, if there is one.
 
   // Backward only.
-  uint32_t
-      prefetching_steps;  // The first so many have a later step that does not overhang the end.
+  uint32_t prefetching_steps;  // Later ones would reach the last, which may overhang the end.
   StepBytes one_step[kMaxParts], to_prefetch[kMaxParts];
 
   int64_t cos_to_sin;  // In bytes.
@@ -115,10 +113,10 @@ struct NormTiling {
     at.rank = s.team_threads.Remainder(thread);
     const uint32_t team_in_step = at.block * s.block_teams + at.team;
     at.token = s.token_teams.Quotient(team_in_step);
-    at.team_in_token = s.token_teams.Remainder(team_in_step);
     at.has_token = (at.team < s.block_teams) & (at.token < step_tokens);
 
-    const uint32_t unit = s.pieces.Quotient(at.team_in_token), in_unit = FirstRank(at) + at.rank;
+    const uint32_t unit = s.pieces.Quotient(s.token_teams.Remainder(team_in_step)),
+                   in_unit = FirstRank(at) + at.rank;
     at.part = (unit >= s.first_unit[1]) + (unit >= s.first_unit[2]);
     const uint32_t within = Min(in_unit, s.unit_threads - 1);  // Padding reads what the last does.
     at.row = unit - s.first_unit[at.part] + s.row_threads.Quotient(within);

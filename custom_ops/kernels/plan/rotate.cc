@@ -62,7 +62,6 @@ void PlanSlots(const Work& work, Launch& launch, RotateTiling& tiling) {
   const uint32_t inner_groups = heads_are_outermost ? 1 : row_groups;
   tiling.slot_groups = Divider(slot_groups);
   tiling.row_groups = Divider(inner_groups);
-  tiling.rows_per_y = y;
 
   // So many groups of rows pass through the tokens, one after another.
   const uint32_t passes = row_groups / inner_groups;
@@ -75,8 +74,8 @@ void PlanSlots(const Work& work, Launch& launch, RotateTiling& tiling) {
   const uint32_t token_blocks = inner_groups * slot_groups;
   const bool prefetches = IsWorthPrefetching(tiling.slots.rotated);
   tiling.tokens_ahead = prefetches ? tuning::kThreadsAhead / (int64_t{x} * y * token_blocks) : 0;
-  const int64_t blocks = CeilDiv<int64_t>(tiling.tokens_per_z, z) * inner_groups * slot_groups;
-  launch.grid = {CheckedBlocks(blocks), passes, turns};
+  const int64_t blocks = CeilDiv<int64_t>(tiling.tokens_per_z, z) * token_blocks;
+  launch.grid = {CheckedCount(blocks), passes, turns};
   launch.block = {x, y, z};
   if (launch.instance.tables == Tables::kNone) {
     launch.shared_bytes = x * z * CellPairs(width) * 4 * RealBytesOf(work.dtype);

@@ -29,7 +29,6 @@ struct RotateTiling {
   Rows rows[kMaxParts];
   Divider slot_groups;
   Divider row_groups;
-  uint32_t rows_per_y;
   uint32_t tokens_per_z;
   uint32_t tokens_ahead;  // Of the prefetch, if there is one.
 
@@ -51,8 +50,7 @@ struct RotateTiling {
   FUSED_ROPE_INLINE Share ShareOf(const Thread& t) const {
     Share x;
     const uint32_t block = slot_groups.Quotient(t.block_index.x);
-    const uint32_t row =
-        row_groups.Remainder(block) * t.block.y + t.index.y + t.block_index.y * rows_per_y;
+    const uint32_t row = (row_groups.Remainder(block) + t.block_index.y) * t.block.y + t.index.y;
     x.slot = slot_groups.Remainder(t.block_index.x) * t.block.x + t.index.x;
     x.in_turn = row_groups.Quotient(block) * t.block.z + t.index.z;
     x.in_range = Locate(t.block_index.z, x.in_turn, x.token) && x.slot < slots.count;

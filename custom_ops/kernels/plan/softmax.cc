@@ -58,7 +58,7 @@ SoftmaxPlan PlanSoftmax(Kernel kernel, const SoftmaxParams& params) {
 MaskGradientPlan PlanMaskGradient(const SoftmaxParams& params) {
   auto [launch, own] = PlanRows(Kernel::kMaskGradient, params, params.mask.extents, kBlockThreads);
   const RowOrder sharers = RowOrder::Of(params.Sharing());
-  launch.grid.x = CheckedBlocks(int64_t{launch.grid.x} * own.spans);
+  launch.grid.x = CheckedCount(int64_t{launch.grid.x} * own.spans);
   const uint32_t run_length =
       CeilDiv(sharers.count, std::min(CeilDiv(kEnoughMaskBlocks, launch.grid.x), kMostMaskRuns));
   const uint32_t runs = launch.grid.y = CeilDiv(sharers.count, run_length);

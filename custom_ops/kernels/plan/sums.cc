@@ -18,7 +18,7 @@ SumRowsPlan PlanSumRows(DType data, const RowSum& first, const RowSum& second) {
   }
   const int64_t groups = CeilDiv<int64_t>(std::max(first.size, second.size), block.x);
   const Instance instance{{}, Kernel::kSumRows, data == DType::kFloat64 ? data : DType::kFloat32};
-  return {{instance, {CheckedBlocks(groups), second.rows > 0 ? 2u : 1u}, block}, {first, second}};
+  return {{instance, {CheckedCount(groups), second.rows > 0 ? 2u : 1u}, block}, {first, second}};
 }
 
 SumHeadsPlan PlanSumHeads(const Work& work) {

@@ -17,8 +17,8 @@ FUSED_ROPE_INLINE Fit FitOf(uint32_t team_threads) {
   return team_threads % kWarpThreads == 0 ? Fit::kWholeWarps : Fit::kAnywhere;
 }
 
-// Unless teams fit within warps, they meet in shared memory. That has room for so many of a block,
-// and for one of Fit::kAnywhere that lies in so many warps.
+// Unless teams fit within warps, they meet in shared memory. It has room for kMaxTeams in a block.
+// A team of Fit::kAnywhere may touch kMaxWarpsOfUnfitTeam warps.
 constexpr uint32_t kMaxTeams = 176, kMaxWarpsOfUnfitTeam = 5;
 
 // Padded to a size that fits the warps, if at least so many of its threads are then busy.

@@ -7,7 +7,7 @@ namespace fused_rope::plan {
 TokenOrder TokenOrder::InStretches(const Work& work, int64_t stretch) {
   const int64_t count = CeilDiv(work.seq, stretch) * stretch * work.batch;
   return {Divider(stretch), Divider(work.batch), static_cast<uint32_t>(work.seq),
-          static_cast<uint32_t>(count)};
+          CheckedCount(count)};
 }
 
 TokenOrder TokenOrder::Of(const Work& work, int64_t turn_bytes) {

@@ -41,8 +41,7 @@ inline int64_t DataBytes(const Work& work) { return work.batch * work.seq * Toke
 
 bool BatchesShareTables(const Work& work);
 
-// Whether each token lies as far from the one before it, in all the data and in the order of
-// memory.
+// Whether in all the data, each token lies as far from the one before it in memory.
 bool AreEvenlySpaced(const Work& work);
 
 // So many positions that each of their stretches has at most about `turn_bytes` in a batch.

@@ -64,32 +64,35 @@ namespace norm {
 constexpr double kFastBytesPerSecond = 30e9;
 
 // Of the data. Up to the first, a call waits on latency alone, which is least with one head for
-// each thread. From the second, long rows and state in shared memory repay their slower start and
-// end.
+// each thread. From the second, long rows and more threads repay their slower start and end.
 constexpr int64_t kSmallBytes = 4 << 20, kLargeBytes = 40 << 20;
 
-// How full rows of several heads must be. Absent heads take registers, and in backward
-// instructions.
+// How full rows must be. Absent heads take registers, and in backward instructions too.
 constexpr int kLeastRowPercent = 70, kLeastWidestBackwardRowPercent = 90;
 
-// With so few heads in each part, so many batches become more heads. Each is a stream through
-// memory.
+// With so few heads in a part, so many batches become more. Each is a stream through memory.
 constexpr int kFewHeads = 8, kMostBatchesAsHeads = 8;
 
 // A team that fits the warps reduces faster, which is worth padding it while so many threads work.
 constexpr uint32_t kLeastBusyPercent = 85;
 
 // Large blocks fill better, share computed angles further, and leave backward fewer rows to add up.
-// But all their threads wait for one another: one of 1,024 is taken to lose this share of its
-// speed.
+// But all their threads wait for one another: one of 1,024 is taken to be this much slower.
 constexpr uint32_t kLeastBlockThreads = 128, kLeastForwardThreadsWithTables = 96;
 constexpr float kForwardBlockLoss = 0.6f, kBackwardBlockLoss = 0.3f;
 
 // A step is long enough that it matters little if each section's last block is mostly idle.
 constexpr uint32_t kStepThreads = 8192, kLeastStepBlocks = 16;
 
+// Backward's blocks may be a few waves, each of which costs about so many steps to start and end.
+constexpr int kMostWaves = 4, kStepsPerWave = 8;
+
 // The data of one batch's turn in forward. Shorter turns scatter the accesses.
 constexpr int64_t kTurnBytes = 2 << 20;
+
+// Forward reads its weights while the data arrives, unless tables and more threads than this leave
+// no registers for them.
+constexpr int kMostThreadsWithEarlyWeights = 768;
 
 // How far ahead threads prefetch. At 5 MiB an H100 loses 3%. A step of more than kLongestStepAhead
 // would be evicted before its turn.
@@ -110,8 +113,7 @@ constexpr int kMostBlockSlots = 64;  // Fewer, and the widest head would not fit
 constexpr int kEnoughBlocks = 1024;  // With fewer, blocks split the heads that share a table's row.
 
 // Adding up rows is mostly latency. A thread has so many loads in flight, and a block takes fewer
-// elements until its threads need no second round. Fewer than the least would waste most of a
-// sector.
+// elements until its threads need no second round. Fewer than four would waste sectors.
 constexpr int kRowsBlockThreads = 512, kRowsPerThread = 8, kLeastBlockElements = 4;
 
 }  // namespace sums
@@ -123,8 +125,7 @@ namespace softmax {
 
 constexpr int kTileVectors = 4;  // A thread's. A word holds a dropout bit for each of their keys.
 
-// Blocks of short rows: larger ones wait longer at their barriers, and smaller ones repay no
-// launch.
+// For short rows. Larger blocks wait longer at barriers, and smaller ones waste launches.
 constexpr uint32_t kBlockThreads = 128, kLeastBlockThreads = 64;
 constexpr uint32_t kMostBackwardThreads = 768;  // Which leaves each 80 registers.
 

@@ -114,7 +114,8 @@ class Generator {
     Work work{};
     work.dtype = static_cast<DType>(Between(0, may_be_float64 ? 3 : 2));
     const int grain = OneIn(2) ? 16 : 2 << Between(0, 2);
-    work.head_dim = grain * Spread(1, (OneIn(3) ? widest_head : 256) / grain);
+    work.head_dim = grain * (OneIn(10) ? Between(1, widest_head / grain)
+                                       : Spread(1, (OneIn(3) ? widest_head : 256) / grain));
     work.rotary_dim = work.head_dim;
     if (OneIn(2)) {
       const int step = OneIn(2) ? grain : 2;
