@@ -190,8 +190,7 @@ NormPlan PlanNorm(Kernel kernel, const Work& given, const Card& card) {
   NormTiling& tiling = plan.tiling;
   const uint32_t resident = ChooseInstance(kernel, card, plan);
 
-  // Blocks that take all the steps should fill one wave. The last of each section may be partly
-  // idle.
+  // Blocks that take all the steps should fill one wave. Each section's last may be partly idle.
   const bool sums_weights = kernel == Kernel::kNormBackward && work.HasWeights();
   const auto is_used = [](const NormSection& s) { return s.Units() > 0; };
   const double blocks = sums_weights

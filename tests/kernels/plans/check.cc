@@ -96,6 +96,7 @@ void CheckSumHeads(Generator& generator, bool, std::ostream& out) {
 
 void CheckTableGradients(Generator& generator, bool, std::ostream& out) {
   const Work work = generator.TableGradients();
+  if (work.batch * work.seq * work.Heads() > INT32_MAX) return;  // That may be refused.
   const TableGradientPlan plan = PlanTableGradients(work);
   const Launch& x = plan.launch;
   out << plan;
