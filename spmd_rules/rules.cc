@@ -147,7 +147,7 @@ std::unique_ptr<Op> OpOf(const Schema& schema, const InferSpmdContext& context) 
     Require(count <= attributes.size(), schema.name, " has ", attributes.size(),
             " attributes, got ", count);
     for (size_t i = 0; i < count; ++i) {
-      attributes[i].Visit([&](auto& member, auto) {
+      attributes[i].Visit([&](auto& member) {
         member = paddle::get<std::decay_t<decltype(member)>>(context.AttrAt(i));
       });
     }

@@ -9,8 +9,13 @@ namespace fused_rope {
 inline std::unique_ptr<Op> ParseOp(const Schema& schema, const StoredAttributes& stored) {
   return Op::Make(schema, [&](const Attributes& attributes) {
     for (size_t i = 0; i < attributes.size(); ++i) {
-      attributes[i].Visit([&](auto& member, auto as) {
-        member = as.Value(paddle::any_cast<const typename decltype(as)::Type&>(stored.at(i)));
+      attributes[i].Visit([&](auto& member) {
+        const auto& value = paddle::any_cast<const decltype(AsStored(member))&>(stored.at(i));
+        if constexpr (std::is_same_v<decltype(member), double&>) {
+          member = BitCast<double>(value);
+        } else {
+          member = value;
+        }
       });
     }
   });

@@ -24,9 +24,8 @@ auto Setter(const py::dict& values) {
       const auto found = std::find_if(attributes.begin(), attributes.end(),
                                       [&](const Attribute& x) { return name == x.name; });
       Require<TypeError>(found != attributes.end(), "the op has no attribute ", name);
-      found->Visit([&](auto& member, auto) {
-        member = entry.second.cast<std::decay_t<decltype(member)>>();
-      });
+      found->Visit(
+          [&](auto& member) { member = entry.second.cast<std::decay_t<decltype(member)>>(); });
     }
   };
 }
@@ -44,7 +43,7 @@ py::dict StoredAttributesOf(Op& op) {
   py::dict stored;
   for (const Attribute& attribute : op.DeclareAttributes()) {
     stored[attribute.StoredName().c_str()] =
-        attribute.Visit([](auto& member, auto as) { return py::cast(as.Of(member)); });
+        attribute.Visit([](auto& member) { return py::cast(AsStored(member)); });
   }
   return stored;
 }
