@@ -74,7 +74,7 @@ std::vector<T> InferOrGuess(const Schema& schema, int order, const std::vector<T
   try {
     return infer(*OpOfOrder(schema, order, stored));
   } catch (const ValueError&) {
-    return std::vector<T>(schema.outputs.size() + schema.for_backward.size(), inputs[0]);
+    return std::vector<T>(schema.OutputCount(), inputs[0]);
   }
 }
 

@@ -119,16 +119,12 @@ SpmdInfo InferOfOrder(const Op& op, int order, const Metas& tensors) {
   return info;
 }
 
-size_t OutputCount(const Schema& schema) {
-  return schema.outputs.size() + schema.for_backward.size();
-}
-
 // For bad arguments: nothing is sharded, and the outputs have the shapes that InferOrGuess gives.
 SpmdInfo Replicated(const Schema& schema, int order, const Metas& tensors) {
   const bool is_of_variables = order == 1 && !schema.Has(kLinear);
   SpmdInfo info;
   for (const auto& x : tensors) info.first.push_back(MakeDistAttr(tensors[0], x, {}));
-  for (size_t i = 0; i < (is_of_variables ? schema.variables.size() : OutputCount(schema)); ++i) {
+  for (size_t i = 0; i < (is_of_variables ? schema.variables.size() : schema.OutputCount()); ++i) {
     info.second.push_back(info.first[is_of_variables ? i : 0]);
   }
   return info;
@@ -171,7 +167,7 @@ SpmdInfo Rule(const Schema& schema, int order,
 }
 
 SpmdInfo RuleByName(const Schema& schema, int order, const InferSpmdContext& context) {
-  const size_t gradients = order == 0 || schema.Has(kLinear) ? 0 : OutputCount(schema);
+  const size_t gradients = order == 0 || schema.Has(kLinear) ? 0 : schema.OutputCount();
   return WithPaddleErrors([&] {
     return InferOfOrder(*OpOf(schema, context), order,
                         MetasOf(context, schema.InputCount() + gradients));

@@ -4,6 +4,12 @@
 
 namespace fused_rope {
 
+Shapes Op::OutputShapes(const Inputs& inputs) const {
+  Shapes shapes(schema_->outputs.size());
+  for (size_t i = 0; i < shapes.size(); ++i) shapes[i] = inputs[i].shape;
+  return shapes;
+}
+
 std::unique_ptr<Op> Op::Transposed() const {
   throw std::runtime_error(schema_->name + " is declared linear, but has no Transposed");
 }

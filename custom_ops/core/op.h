@@ -54,6 +54,7 @@ struct Schema {
 
   bool Has(Trait trait) const { return traits & trait; }
   size_t InputCount() const { return variables.size() + constants.size(); }
+  size_t OutputCount() const { return outputs.size() + for_backward.size(); }
   const std::string& InputName(size_t i) const {
     return i < variables.size() ? variables[i] : constants[i - variables.size()];
   }
@@ -130,8 +131,9 @@ class Op {
     return schema_->Has(kReadsViews) ? Access::kView : Access::kContiguous;
   }
 
-  // The methods below may rely on those checks. Outputs include the ones for backward.
-  virtual Shapes OutputShapes(const Inputs& inputs) const = 0;
+  // The methods below may rely on those checks. Outputs include the ones for backward. By
+  // default each has the shape of the input with its index.
+  virtual Shapes OutputShapes(const Inputs& inputs) const;
   virtual DTypes OutputDTypes(DataType of_first_input) const {
     return DTypes(schema_->outputs.size(), of_first_input);
   }

@@ -32,12 +32,6 @@ using Inputs = std::vector<Input>;
 
 inline const Input* IfGiven(const Input& input) { return input.is_given ? &input : nullptr; }
 
-inline Shapes FirstShapes(const Inputs& inputs, size_t count) {
-  Shapes shapes(count);
-  for (size_t i = 0; i < count; ++i) shapes[i] = inputs[i].shape;
-  return shapes;
-}
-
 inline std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   return stream << '[' << shape.dims << ']';
 }

@@ -10,7 +10,7 @@
 namespace fused_rope {
 namespace {
 
-enum InputIndex { kQ, kK, kV, kKCache, kVCache, kSlots, kQWeight, kKWeight, kFrequencies, kIds };
+enum InputIndex { kQ, kK, kV, kKCache, kVCache, kSlots, kQWeight };
 
 constexpr Walk kCacheWalk{0, 1, 2};  // [blocks, page, heads, head_dim].
 constexpr int64_t kMaxSlots = INT32_MAX;
@@ -43,7 +43,7 @@ class AppendKv : public RotatingOp {
     layout.CheckOperand(as_wide_as_q, q);
     Require(v.shape[-1] <= kMaxNormWidth, v.name, " must have at most ", kMaxNormWidth,
             " elements in a head, got shape ", v.shape);
-    rotation_.CheckShapes(q, AnglesIn(inputs));
+    rotation_.CheckShapes(q, FrequenciesAndIds(inputs));
 
     CheckCache(inputs[kKCache], inputs[kK], inputs[kKCache]);
     CheckCache(inputs[kVCache], v, inputs[kKCache]);
@@ -65,10 +65,8 @@ class AppendKv : public RotatingOp {
     }
     RequireInteger(inputs[kSlots]);
     CheckWeightDTypes(inputs);
-    CheckAngleDTypes(q, AnglesIn(inputs), /*ids_may_be_real=*/true);
+    CheckAngleDTypes(q, FrequenciesAndIds(inputs), /*ids_may_be_real=*/true);
   }
-
-  Shapes OutputShapes(const Inputs& inputs) const override { return FirstShapes(inputs, 1); }
 
   Alignment Align(const Inputs& inputs) const override {
     return {std::vector<Alignment::Labels>(inputs.size()), {{}}};
@@ -94,11 +92,6 @@ class AppendKv : public RotatingOp {
 
   size_t FirstWeight() const override { return kQWeight; }
   size_t Weights() const override { return 2; }
-
-  template <typename T>
-  static AngleInputs<T> AnglesIn(const std::vector<T>& inputs) {
-    return {nullptr, nullptr, nullptr, IfGiven(inputs[kFrequencies]), IfGiven(inputs[kIds])};
-  }
 
   void CheckCache(const Input& cache, const Input& x, const Input& first) const {
     const int64_t heads = x.shape[rotation_.layout.heads];
@@ -155,7 +148,7 @@ class AppendKv : public RotatingOp {
   Work RotationOf(const Tensors& inputs, const Tensors& outputs, const Tensors&) const override {
     const Layout& layout = rotation_.layout;
     const Tensor& q = inputs[kQ];
-    Work work = rotation_.WorkOf(q, {q.dims()}, AnglesIn(inputs));
+    Work work = rotation_.WorkOf(q, {q.dims()}, FrequenciesAndIds(inputs));
     work.paging = PagingOf(inputs[kSlots], inputs[kKCache], work.seq);
     for (const int i : {kQ, kK, kV}) {
       const Tensor &x = inputs[i], &y = i == kQ ? outputs[0] : inputs[kKCache + i - kK];

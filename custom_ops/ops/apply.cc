@@ -49,10 +49,6 @@ class Apply : public RotatingOp {
     CheckAngleDTypes(inputs[0], {&inputs.end()[-2], &inputs.back()});
   }
 
-  Shapes OutputShapes(const Inputs& inputs) const override {
-    return FirstShapes(inputs, Operands());
-  }
-
   // Where k has another number of heads, it keeps its own sharding of them, unless the tables'
   // gradients have to add up the shards of both.
   Alignment Align(const Inputs& inputs) const override {
@@ -112,7 +108,6 @@ class Apply : public RotatingOp {
     Require(start_ >= kTrailing, "rotary_start must not be negative, got ", start_);
   }
 
-  size_t Operands() const { return schema().outputs.size(); }
   bool LearnsTables() const { return schema().constants.empty(); }
   size_t Weights() const override { return LearnsTables() ? 0 : RotatingOp::Weights(); }
   int64_t WidthOf(const Shape& table) const { return table[-1] * (per_pair_ ? 2 : 1); }

@@ -62,8 +62,6 @@ class RmsNormRope : public RotatingOp {
     CheckAngleDTypes(inputs[0], {&inputs.end()[-2], &inputs.back()});
   }
 
-  Shapes OutputShapes(const Inputs& inputs) const override { return {inputs[0].shape}; }
-
   Alignment Align(const Inputs& inputs) const override {
     const Broadcast table(inputs.back().shape, inputs[0].shape.rank());
     Alignment alignment{{table.OperandLabels()}, {table.OperandLabels()}};

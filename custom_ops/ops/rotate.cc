@@ -35,10 +35,6 @@ class Rotate : public RotatingOp {
     CheckAngleDTypes(inputs[0], AnglesIn(inputs), TakesRealIds());
   }
 
-  Shapes OutputShapes(const Inputs& inputs) const override {
-    return FirstShapes(inputs, Operands());
-  }
-
   // Heads never mix, so each operand keeps its own sharding of them.
   Alignment Align(const Inputs& inputs) const override {
     const Shape& q = inputs[0].shape;
@@ -92,8 +88,6 @@ class Rotate : public RotatingOp {
   bool transposed_ = false;  // Apply the transpose, as backward does.
 
  private:
-  size_t Operands() const { return schema().outputs.size(); }
-
   template <typename T>
   AngleInputs<T> AnglesIn(const std::vector<T>& inputs) const {
     const T* x = &inputs[schema().variables.size()];

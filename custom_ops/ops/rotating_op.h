@@ -33,9 +33,10 @@ class RotatingOp : public Op {
   // The work with them.
   Work WorkOf(const Tensors& inputs, const Tensors& y, const Tensors& x_gradients = {}) const;
 
-  // The weights are consecutive inputs. By default they are the variables after one for each
-  // output.
-  virtual size_t FirstWeight() const { return schema().outputs.size(); }
+  // The weights are consecutive inputs. By default they are the variables after the operands, of
+  // which there is one for each output.
+  size_t Operands() const { return schema().outputs.size(); }
+  virtual size_t FirstWeight() const { return Operands(); }
   virtual size_t Weights() const { return schema().variables.size() - FirstWeight(); }
 
   void Parse() override;

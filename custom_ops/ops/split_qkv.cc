@@ -28,13 +28,14 @@ class SplitQkv : public RotatingOp {
             rank, " dimensions, the last of (num_heads + 2 * num_kv_heads) * head_dim = ", Width(),
             ", got shape ", qkv, ". A plain tensor under fleet takes its own rank's head counts.");
     CheckWeightShapes(inputs, heads_ / ShardsOf(qkv), kv_heads_ / ShardsOf(qkv), head_dim_);
-    rotation_.CheckShapes({"qkv", true, ShapesOfParts(qkv)[0], inputs[0].dtype}, AnglesIn(inputs));
+    rotation_.CheckShapes({"qkv", true, ShapesOfParts(qkv)[0], inputs[0].dtype},
+                          FrequenciesAndIds(inputs));
   }
 
   void CheckDTypes(const Inputs& inputs) const override {
     RequireUpToFloat32(inputs[0]);
     CheckWeightDTypes(inputs);
-    CheckAngleDTypes(inputs[0], AnglesIn(inputs), /*ids_may_be_real=*/true);
+    CheckAngleDTypes(inputs[0], FrequenciesAndIds(inputs), /*ids_may_be_real=*/true);
   }
 
   Shapes OutputShapes(const Inputs& inputs) const override {
@@ -45,7 +46,7 @@ class SplitQkv : public RotatingOp {
   // groups.
   Alignment Align(const Inputs& inputs) const override {
     const Shape &qkv = inputs[0].shape, q = ShapesOfParts(qkv)[0];
-    const AngleInputs<Input> angles = AnglesIn(inputs);
+    const AngleInputs<Input> angles = FrequenciesAndIds(inputs);
     Alignment::Labels of_qkv, of_parts = rotation_.LabelsOfTokens(q, angles);
     for (const auto& [dim, label] : of_parts) of_qkv[PackedDim(dim)] = label;
     const auto is_per_head = [&](const Input& weight) { return weight.shape[0] == head_dim_; };
@@ -78,12 +79,6 @@ class SplitQkv : public RotatingOp {
   }
 
   size_t FirstWeight() const override { return 1; }
-
-  template <typename T>
-  AngleInputs<T> AnglesIn(const std::vector<T>& inputs) const {
-    const T* x = &inputs[1 + Weights()];
-    return {nullptr, nullptr, nullptr, IfGiven(x[0]), IfGiven(x[1])};
-  }
 
   int64_t Width() const { return (heads_ + int64_t{2} * kv_heads_) * head_dim_; }
 
@@ -119,7 +114,7 @@ class SplitQkv : public RotatingOp {
       view.strides.group = Shape{qkv.dims()}[-1] / groups;
       return view;
     };
-    Work work = rotation_.WorkOf(inputs[0], {y[0].dims()}, AnglesIn(inputs));
+    Work work = rotation_.WorkOf(inputs[0], {y[0].dims()}, FrequenciesAndIds(inputs));
     for (int i = 0; i < kMaxParts; ++i) {
       Part& part = work.parts[i];
       part =

@@ -18,6 +18,12 @@ struct AngleInputs {
   const T* table() const { return cos ? cos : radians; }
 };
 
+// For an op that takes no tables, and whose last two inputs are those.
+template <typename T>
+AngleInputs<T> FrequenciesAndIds(const std::vector<T>& inputs) {
+  return {nullptr, nullptr, nullptr, IfGiven(inputs.end()[-2]), IfGiven(inputs.back())};
+}
+
 // `walk` names the tables' own dimensions, and they have `rows` along its sequence. `data` is the
 // dtype of what they rotate.
 inline Angles ReadTables(const AngleInputs<Tensor>& inputs, const Walk& walk, int64_t rows,
