@@ -3,7 +3,6 @@
 // or, in the ops named _learned, variables.
 #include <numeric>
 
-#include "custom_ops/ops/ambiguity.h"
 #include "custom_ops/ops/broadcast.h"
 #include "custom_ops/ops/rotating_op.h"
 
@@ -15,7 +14,7 @@ class Apply : public RotatingOp {
   Attributes DeclareAttributes() override {
     return WithQkNormAttributes({{"unsqueezes", &unsqueezes_},
                                  {"unsqueeze_dim", &unsqueeze_dim_},
-                                 {"pairing", &pairing_name_},
+                                 {"pairing", &pairing_.stored},
                                  {"per_pair", &per_pair_},
                                  {"rotary_start", &start_},
                                  {"inverse", &inverse_},
@@ -35,7 +34,7 @@ class Apply : public RotatingOp {
     RequireSameShape(cos, inputs.back());
     CheckTableAgainst(cos, q);
     CheckTableAgainst(cos, k);
-    if (refuses_ambiguity_) RefuseHalfWidth(cos, q);
+    if (pairing_.refuses_ambiguity) RefuseHalfWidth(cos, q);
     CheckWindow(q, std::max(start_, 0), WidthOf(cos.shape),
                 per_pair_ ? "the window, which is twice as wide as sin and cos," : "sin and cos");
     if (Weights() == 0) return;
@@ -101,10 +100,7 @@ class Apply : public RotatingOp {
  private:
   void Parse() override {
     RotatingOp::Parse();
-    const auto pairing = PairingAttribute::Of(pairing_name_);
-    refuses_ambiguity_ = pairing.refuses_ambiguity;
-    from_adjacent_ = pairing.name == "adjacent_to_half";
-    pairing_ = from_adjacent_ ? Pairing::kHalf : ParsePairing(pairing.name);
+    pairing_.Parse(/*may_be_from_adjacent=*/true, /*may_have_suffix=*/true);
     Require(start_ >= kTrailing, "rotary_start must not be negative, got ", start_);
   }
 
@@ -186,27 +182,23 @@ class Apply : public RotatingOp {
     work.angles = ReadTables({&cos, &sin}, table.OfTable(walk), work.seq, q.dtype());
     work.angles.per_pair = per_pair_;
     work.angles.negates_sin = inverse_;
-    work.pairing = pairing_;
+    work.pairing = pairing_.kind;
     work.rotary_dim = WidthOf({sin.dims()});
     work.rotary_start = start_ == kTrailing ? work.head_dim - work.rotary_dim : start_;
-    work.from_adjacent = from_adjacent_;
+    work.from_adjacent = pairing_.from_adjacent;
     work.transposed = transposed_;
     return work;
   }
 
   static constexpr int kTrailing = -1;
 
-  bool unsqueezes_ = false;            // Whether the tables get a dimension of one element,
-  int unsqueeze_dim_ = 0;              // and where.
-  std::string pairing_name_ = "half";  // Or "adjacent", or "adjacent_to_half".
+  bool unsqueezes_ = false;   // Whether the tables get a dimension of one element,
+  int unsqueeze_dim_ = 0;     // and where.
+  PairingAttribute pairing_;  // It refuses ambiguity where the caller has left per_pair out.
   bool per_pair_ = false;
   int start_ = 0;  // Where the window starts in the head. With kTrailing it ends with the head.
   bool inverse_ = false;
   bool transposed_ = false;
-
-  Pairing pairing_{};
-  bool from_adjacent_ = false;
-  bool refuses_ambiguity_ = false;  // Set where the caller has left per_pair out.
 };
 
 constexpr unsigned kTraits = kReadsViews | kKeepsOrder;

@@ -1,7 +1,6 @@
 // rms_norm_rope: x is [..., width], and cos and sin broadcast against it.
 #include <algorithm>
 
-#include "custom_ops/ops/ambiguity.h"
 #include "custom_ops/ops/broadcast.h"
 #include "custom_ops/ops/rotating_op.h"
 
@@ -36,7 +35,7 @@ class RmsNormRope : public RotatingOp {
     return {{"eps", &eps_},
             {"scale", &scale_},
             {"out_dtype", &out_dtype_name_},
-            {"pairing", &pairing_name_}};
+            {"pairing", &pairing_.stored}};
   }
 
   void CheckShapes(const Inputs& inputs) const override {
@@ -46,7 +45,7 @@ class RmsNormRope : public RotatingOp {
     const int64_t width = x[-1];
     Require(!IsKnown(width) || (width % 2 == 0 && width >= 2 && width <= kMaxNormWidth),
             "x must have an even width of at most ", kMaxNormWidth, ", got shape ", x);
-    Require(!(refuses_ambiguity_ && x.rank() >= 4 && cos.rank() == 2 && cos[0] > 1),
+    Require(!(pairing_.refuses_ambiguity && x.rank() >= 4 && cos.rank() == 2 && cos[0] > 1),
             "cos and sin must show which dimension of x, ", x, ", their rows follow, got shape ",
             cos, ". Pass cos[:, None] and sin[:, None] for [batch, seq, heads, width], or ",
             "cos[None, None] and sin[None, None] for [batch, heads, seq, width]");
@@ -73,9 +72,7 @@ class RmsNormRope : public RotatingOp {
  private:
   void Parse() override {
     RotatingOp::Parse();
-    const auto pairing = PairingAttribute::Of(pairing_name_);
-    refuses_ambiguity_ = pairing.refuses_ambiguity;
-    pairing_ = ParsePairing(pairing.name);
+    pairing_.Parse(/*may_be_from_adjacent=*/false, /*may_have_suffix=*/true);
   }
 
   std::string InputName(size_t i) const override {
@@ -111,7 +108,7 @@ class RmsNormRope : public RotatingOp {
     work.batch = tokens[1].size;
     work.seq = tokens[0].size;
     work.head_dim = work.rotary_dim = shape[-1];
-    work.pairing = pairing_;
+    work.pairing = pairing_.kind;
     work.angles = ReadTables({&cos, &sin}, table.OfTable(walk), work.seq, x.dtype());
     Part& part = work.parts[0];
     part = Part::Of(walk.ViewOf(x), walk.ViewOf(y[0]), heads[0].size * heads[1].size, shape[-1]);
@@ -121,9 +118,7 @@ class RmsNormRope : public RotatingOp {
     return work;
   }
 
-  std::string pairing_name_ = "half";
-  Pairing pairing_{};
-  bool refuses_ambiguity_ = false;
+  PairingAttribute pairing_;
 };
 
 const Schema kSchema{"fused_rms_norm_rope_", {"x"}, {"cos", "sin"}, {"out"}};

@@ -95,16 +95,11 @@ void Layout::CheckOperand(const Input& x, const Input& q) const {
           kMaxHeadExtent, " heads and as many elements in each, got shape ", x.shape);
 }
 
-Pairing ParsePairing(const std::string& name) {
-  Require(name == "half" || name == "adjacent", "pairing must be half or adjacent, got '", name,
-          "'");
-  return name == "half" ? Pairing::kHalf : Pairing::kAdjacent;
-}
-
 Attributes Rotation::Declare() {
-  return {{"layout", &layout_name},    {"pairing", &pairing_name}, {"rotary_start", &rotary_start},
-          {"rotary_dim", &rotary_dim}, {"offset", &offset},        {"base", &base},
-          {"amplitude", &amplitude}};
+  return {
+      {"layout", &layout_name},    {"pairing", &pairing.stored}, {"rotary_start", &rotary_start},
+      {"rotary_dim", &rotary_dim}, {"offset", &offset},          {"base", &base},
+      {"amplitude", &amplitude}};
 }
 
 void Rotation::Parse() {
@@ -113,7 +108,7 @@ void Rotation::Parse() {
   Require(found != std::end(kLayouts), "layout must be bshd, sbhd, bhsd or thd, got '", layout_name,
           "'");
   layout = *found;
-  pairing = ParsePairing(pairing_name);
+  pairing.Parse(/*may_be_from_adjacent=*/false, /*may_have_suffix=*/false);
   Require(rotary_start >= 0, "rotary_start must not be negative, got ", rotary_start);
   Require(rotary_dim >= 0, "rotary_dim must not be negative, got ", rotary_dim);
   Require(-kMaxOffset <= offset && offset <= kMaxOffset, "offset must be within 2^53, got ",
@@ -181,7 +176,7 @@ Work Rotation::WorkOf(const Tensor& data, const Shape& q, const AngleInputs<Tens
   work.batch = layout.BatchOf(q);
   work.seq = q[layout.seq];
   work.head_dim = q[-1];
-  work.pairing = pairing;
+  work.pairing = pairing.kind;
   work.rotary_start = rotary_start;
 
   Angles& angles = work.angles;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "custom_ops/core/op.h"
+#include "custom_ops/ops/pairing.h"
 #include "custom_ops/ops/tables.h"
 
 namespace fused_rope {
@@ -17,22 +18,19 @@ struct Layout : Walk {
   void CheckOperand(const Input& x, const Input& q) const;
 };
 
-Pairing ParsePairing(const std::string& name);
-
 // The labels of an Alignment.
 enum RotationLabel { kBatchLabel, kSeqLabel, kFirstHeadsLabel };
 
 struct Rotation {
-  std::string layout_name = "bshd";   // "bshd", "sbhd", "bhsd" or "thd".
-  std::string pairing_name = "half";  // "half" or "adjacent".
-  int rotary_start = 0;               // Where the window starts in the head.
-  int rotary_dim = 0;                 // Its width. 0: the angle input's, or the rest of the head.
-  int64_t offset = 0;                 // Added to every position.
-  double base = 10000;                // Gives the frequencies if no input does.
-  double amplitude = 1;               // Multiplies the cos and sin of frequencies or a base.
+  std::string layout_name = "bshd";  // "bshd", "sbhd", "bhsd" or "thd".
+  PairingAttribute pairing;          // "half" or "adjacent".
+  int rotary_start = 0;              // Where the window starts in the head.
+  int rotary_dim = 0;                // Its width. 0: the angle input's, or the rest of the head.
+  int64_t offset = 0;                // Added to every position.
+  double base = 10000;               // Gives the frequencies if no input does.
+  double amplitude = 1;              // Multiplies the cos and sin of frequencies or a base.
 
   Layout layout{};
-  Pairing pairing{};
 
   Attributes Declare();
   void Parse();

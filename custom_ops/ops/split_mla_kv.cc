@@ -21,7 +21,7 @@ int64_t Rest(int64_t whole, int64_t part) { return IsKnown(whole) ? whole - part
 class SplitMlaKv : public Op {
  public:
   Attributes DeclareAttributes() override {
-    return {{"nope_dim", &nope_}, {"pairing", &pairing_name_}, {"transposed", &transposed_}};
+    return {{"nope_dim", &nope_}, {"pairing", &pairing_.stored}, {"transposed", &transposed_}};
   }
 
   void CheckShapes(const Inputs& inputs) const override {
@@ -81,8 +81,8 @@ class SplitMlaKv : public Op {
     work.head_dim = work.rotary_dim = transposed_ ? rest : second_width;
     work.angles = ReadTables({&inputs[2], &inputs[3]}, WalkOfRows({inputs[2].dims()}), work.seq,
                              first.dtype());
-    work.pairing = pairing_;
-    work.from_adjacent = from_adjacent_;
+    work.pairing = pairing_.kind;
+    work.from_adjacent = pairing_.from_adjacent;
 
     // Both ways, the first output is the start of the first input and then the second input, and
     // the second output comes from the rest of the first input. In forward that rest is only
@@ -109,8 +109,7 @@ class SplitMlaKv : public Op {
 
  private:
   void Parse() override {
-    from_adjacent_ = pairing_name_ == "adjacent_to_half";
-    pairing_ = from_adjacent_ ? Pairing::kHalf : ParsePairing(pairing_name_);
+    pairing_.Parse(/*may_be_from_adjacent=*/true, /*may_have_suffix=*/false);
     Require(nope_ >= 0, "nope_dim must not be negative, got ", nope_);
   }
 
@@ -131,11 +130,8 @@ class SplitMlaKv : public Op {
   }
 
   int nope_ = 0;
-  std::string pairing_name_ = "adjacent_to_half";  // Or "half", or "adjacent".
+  PairingAttribute pairing_{"adjacent_to_half"};
   bool transposed_ = false;
-
-  Pairing pairing_{};
-  bool from_adjacent_ = false;
 };
 
 [[maybe_unused]] const bool kDefined = Define<SplitMlaKv>({"fused_rope_split_mla_kv",

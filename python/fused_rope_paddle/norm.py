@@ -8,8 +8,8 @@ from paddle import Tensor
 from ._arguments import require_choice
 from ._compat.to_static import untranslated
 from ._ops.dispatch import made_once
-from ._ops.norm import RmsNormRope, norm_attributes, out_dtype_attribute
-from ._ops.rotation import PAIRINGS
+from ._ops.norm import NormOp, norm_attributes, out_dtype_attribute
+from ._ops.rotation import PAIRINGS, UNAMBIGUOUS
 
 
 @untranslated
@@ -57,9 +57,9 @@ def rms_norm_rope(
 
 
 @made_once
-def _op(weights: int, pairing: str, eps: float, scale: float, out_dtype: str) -> RmsNormRope:
-    return RmsNormRope(
+def _op(weights: int, pairing: str, eps: float, scale: float, out_dtype: str) -> NormOp:
+    return NormOp(
         f"fused_rms_norm_rope_{weights}",
-        pairing=require_choice("pairing", pairing, PAIRINGS),
+        pairing=require_choice("pairing", pairing, PAIRINGS) + UNAMBIGUOUS,
         **norm_attributes(eps, scale, out_dtype),
     )

@@ -10,7 +10,6 @@ from paddle import Tensor
 from .._arguments import dtype_name, require_finite, require_number, require_tensor
 from .._compat.distributed import global_positions
 from .._compat.to_static import extent
-from .ambiguity import Unambiguous
 from .dispatch import Attributes, Inputs, Op
 from .rotation import seq_dim
 
@@ -27,10 +26,6 @@ class NormOp(Op):
                 f"out_dtype must not be {FLOAT8} where a gradient is wanted: it is for inference. "
                 "Use paddle.no_grad()."
             )
-
-
-class RmsNormRope(Unambiguous, NormOp):
-    pass
 
 
 class SplitQkv(NormOp):

@@ -12,6 +12,9 @@ from .token_order import check_tables
 
 LAYOUTS = ("bshd", "sbhd", "bhsd", "thd")
 PAIRINGS = ("half", "adjacent")
+# After a pairing, it has the op refuse tables whose shape could mean two things. The op checks, and
+# not Python, because a program may learn the shapes only when it runs.
+UNAMBIGUOUS = ",unambiguous"
 
 
 def seq_dim(layout: str) -> int:
