@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <vector>
 
+#include "custom_ops/compat/views.h"
+
 namespace fused_rope {
 namespace {
 
@@ -25,11 +27,7 @@ std::vector<Extent> ExtentsOf(const Tensor& tensor) {
 }
 
 intptr_t LowestAddressOf(const Tensor& tensor) {
-  int64_t lowest = 0;  // Below the first element, where a dimension is reversed.
-  for (int dim = 0; dim < tensor.dims().size(); ++dim) {
-    lowest += std::min<int64_t>(tensor.strides()[dim], 0) * (tensor.dims()[dim] - 1);
-  }
-  return reinterpret_cast<intptr_t>(tensor.data()) + lowest * phi::SizeOf(tensor.dtype());
+  return reinterpret_cast<intptr_t>(ElementOf(tensor, -Geometry::Of(tensor).first));
 }
 
 // The bytes that the dimensions with steps below `period` span; -1 if a longer step is not a

@@ -43,7 +43,8 @@ inline void* DataOf(const Tensor& tensor) {
 // The address so many elements after the first.
 inline void* ElementOf(const Tensor& tensor, int64_t index) {
   if (tensor.numel() == 0) return nullptr;
-  return static_cast<char*>(DataOf(tensor)) + index * phi::SizeOf(tensor.dtype());
+  return static_cast<char*>(DataOf(tensor)) +
+         index * static_cast<int64_t>(phi::SizeOf(tensor.dtype()));
 }
 
 // Zero for a dimension of one element, which makes it broadcast and never spoils alignment.
