@@ -153,15 +153,13 @@ void CheckOp(const Op& op, const std::vector<Description>& descriptions) {
 }
 
 void BindSchema(py::module_& module) {
-  const auto has = [](Trait trait) { return [trait](const Schema& x) { return x.Has(trait); }; };
   py::class_<Schema>(module, "Schema", py::module_local())
       .def_readonly("name", &Schema::name)
       .def_readonly("variables", &Schema::variables)
       .def_readonly("constants", &Schema::constants)
       .def_readonly("outputs", &Schema::outputs)
       .def_readonly("for_backward", &Schema::for_backward)
-      .def_property_readonly("is_linear", has(kLinear))
-      .def_property_readonly("is_in_place", has(kInPlace))
+      .def_property_readonly("is_linear", [](const Schema& x) { return x.Has(kLinear); })
       .def_property_readonly("has_16_bit_name", Has16BitName)
       .def_property_readonly("attributes", [](const Schema& schema) {
         return py::list(StoredAttributesOf(*Op::Blank(schema)));

@@ -19,7 +19,6 @@ class Schema:
     for_backward: list[str]
     attributes: list[str]
     is_linear: bool
-    is_in_place: bool
     has_16_bit_name: bool
 
 class Op:

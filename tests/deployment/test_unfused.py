@@ -33,7 +33,7 @@ from tests.support.helpers import (
 )
 from tests.support.oracle import RmsNorm, Rotation, Softmax
 
-WRITE_IN_PLACE = ["fused_rope_append_kv", *(x for x in SCHEMAS if SCHEMAS[x].is_in_place)]
+WRITE_IN_PLACE = ["fused_rope_append_kv", *(x for x in SCHEMAS if x.endswith("_inplace"))]
 CAN_BE_SAVED = [name for name in GENERATORS if name not in ("rotate_", "append_kv")]
 
 needs_paddle_3_1 = pytest.mark.skipif(

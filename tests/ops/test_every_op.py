@@ -33,7 +33,7 @@ def test_it_is_in_the_catalogue_and_among_the_invalid_calls(name):
 @each_schema
 def test_a_saved_program_holds_it(name):
     programs = [path.read_text() for path in Path(ROOT, "tests/saved").rglob("*.json")]
-    is_eager_only = SCHEMAS[name].is_in_place or name == "fused_rope_append_kv"
+    is_eager_only = name.endswith("_inplace") or name == "fused_rope_append_kv"
     assert any(f'.{name}"' in text for text in programs) != is_eager_only
 
 
