@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from ._arguments import dtype_name, is_tensor
 from ._compat.constants import from_numpy
-from ._compat.distributed import any_distributed
+from ._compat.distributed import is_distributed
 
 
 def zigzag_in_documents(
@@ -36,7 +36,7 @@ def zigzag_in_documents(
 def _as_array(cu_seqlens: Any) -> Any:
     """A NumPy array if the host can read the values without waiting, or else the tensor."""
     if is_tensor(cu_seqlens):
-        if any_distributed([cu_seqlens]):
+        if is_distributed(cu_seqlens):
             raise ValueError("cu_seqlens must be a plain tensor or a list, got a distributed one")
         bounds = cu_seqlens
     elif isinstance(cu_seqlens, (list, tuple, np.ndarray)):

@@ -15,6 +15,7 @@ from paddle import Tensor, nn
 from paddle.distributed import auto_parallel, fleet
 from paddle.nn.layer.layers import HookRemoveHelper
 
+from .distributed import is_distributed
 from .layers import is_layer_call
 
 # The methods of Paddle's plans that make their forward pre-hooks.
@@ -180,10 +181,6 @@ def _hooks_of(layer: nn.Layer) -> list[str]:
 def _ranks_of(mesh: Any) -> int:
     names = mesh.dim_names
     return mesh.shape[names.index(_AXIS)] if _AXIS in names else 1
-
-
-def is_distributed(x: Tensor) -> bool:
-    return hasattr(x, "is_dist") and x.is_dist()
 
 
 def _local(x: Tensor) -> Tensor:

@@ -22,8 +22,8 @@ from .native import native
 _ONE_AT_A_TIME = "on distributed tensors, {} needs a call with one output"
 
 
-def any_distributed(tensors: Iterable[Tensor | None]) -> bool:
-    return any(hasattr(x, "is_dist") and x.is_dist() for x in tensors if x is not None)
+def is_distributed(x: Tensor | None) -> bool:
+    return x is not None and hasattr(x, "is_dist") and x.is_dist()
 
 
 def require_sharding_rules() -> None:

@@ -52,16 +52,13 @@ class Interleaved:
         return [i % 3 if i // 3 < sections[i % 3] else 0 for i in range(pairs)]
 
 
-@dataclasses.dataclass(frozen=True)
-class SpaceThenTime:
+def space_then_time(config: Entries, pairs: int) -> list[int]:
     """ERNIE-4.5-VL: height and width take turns, and time has the slowest pairs."""
-
-    def __call__(self, config: Entries, pairs: int) -> list[int]:
-        if "mrope_section" in config:
-            time = _sections(config, pairs, None)[2]
-        else:
-            time = integer(config, "freq_allocation", most=pairs)
-        return [1 + i % 2 for i in range(pairs - time)] + [0] * time
+    if "mrope_section" in config:
+        time = _sections(config, pairs, None)[2]
+    else:
+        time = integer(config, "freq_allocation", most=pairs)
+    return [1 + i % 2 for i in range(pairs - time)] + [0] * time
 
 
 def row_and_column_in_turn(config: Entries, pairs: int) -> list[int]:

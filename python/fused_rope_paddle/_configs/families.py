@@ -11,7 +11,7 @@ from typing import Final
 
 from .._rope.scaling import ORIGINAL_LENGTH
 from . import kinds
-from .axes import InBlocks, Interleaved, SpaceThenTime, row_and_column_in_turn
+from .axes import InBlocks, Interleaved, row_and_column_in_turn, space_then_time
 from .family import Family
 from .keys import BASE, INDEXED, SHARE, SLIDING
 from .schedules import SCHEDULES
@@ -50,9 +50,11 @@ _ERNIE_VL = Family(
     20,
     {"freq_allocation": 20, "compression_ratio": 1},
     pairing=ADJACENT,
-    axes=SpaceThenTime(),
+    axes=space_then_time,
     harmless=("rope_3d",),
 )
+_GEMMA_4 = Family(None, 2304, 8, {HEAD: 256, "global_head_dim": 512}, kinds=kinds.GEMMA_4)
+_MODERNBERT = Family(None, 768, 12, kinds=kinds.MODERNBERT, harmless=("position_embedding_type",))
 _QWEN3_ASR = Family(5e6, 4096, 32, {HEAD: 128}, axes=_QWEN3_VL)
 _NO_ROTATION = Family(rotating="none")
 
@@ -118,9 +120,7 @@ _IN_TRANSFORMERS = {
     "dia_decoder": Family(1e4, 2048, 16, {HEAD: 128}),
     "dia_encoder": Family(1e4, 1024, 16, {HEAD: 128}),
     "diffllama": Family(1e4, 2048, 32),
-    "diffusion_gemma": Family(
-        None, 2304, 8, {HEAD: 256, "global_head_dim": 512}, kinds=kinds.GEMMA_4
-    ),
+    "diffusion_gemma": _GEMMA_4,
     "doge": Family(1e4, 1024, 8),
     "dory": Family(None, 2560, 16, {HEAD: 256}, kinds=kinds.DORY),
     "dots1": Family(1e4, 4608, 32),
@@ -156,10 +156,8 @@ _IN_TRANSFORMERS = {
     "gemma2": Family(1e4, 2304, 8, {HEAD: 256, WINDOW: 4096, BASE: 1e4}),
     "gemma3": Family(None, 2304, 8, {HEAD: 256}, kinds=kinds.GEMMA_3),
     "gemma3n": Family(None, 2048, 8, {HEAD: 256}, kinds=kinds.GEMMA_3),
-    "gemma4": Family(None, 2304, 8, {HEAD: 256, "global_head_dim": 512}, kinds=kinds.GEMMA_4),
-    "gemma4_unified": Family(
-        None, 2304, 8, {HEAD: 256, "global_head_dim": 512}, kinds=kinds.GEMMA_4
-    ),
+    "gemma4": _GEMMA_4,
+    "gemma4_unified": _GEMMA_4,
     "glm": Family(1e4, 4096, 32, {HEAD: 128, SHARE: 0.5, BASE: 1e4}, pairing=ADJACENT),
     "glm4": Family(1e4, 4096, 32, {HEAD: 128, SHARE: 0.5, BASE: 1e4}, pairing=ADJACENT),
     "glm4_moe": Family(1e4, 4096, 96, {SHARE: 0.5, BASE: 1e4}),
@@ -247,12 +245,8 @@ _IN_TRANSFORMERS = {
     "mistral4": Family(1e4, 4096, 32, {NOPE: 64, ROPE: 64, SCALING: _MISTRAL_4}, pairing=ADJACENT),
     "mixtral": Family(1e6, 4096, 32),
     "mllama": Family(5e5, 4096, 32),
-    "modernbert": Family(
-        None, 768, 12, kinds=kinds.MODERNBERT, harmless=("position_embedding_type",)
-    ),
-    "modernbert-decoder": Family(
-        None, 768, 12, kinds=kinds.MODERNBERT, harmless=("position_embedding_type",)
-    ),
+    "modernbert": _MODERNBERT,
+    "modernbert-decoder": _MODERNBERT,
     "molmo2": Family(1e4, 4096, 32, {HEAD: 128}),
     "molmo3": Family(5e6, 2560, 32, {HEAD: 128}),
     "moonshine": Family(1e4, 288, 8, {SHARE: 0.9}, pairing=ADJACENT),

@@ -95,7 +95,7 @@ class Op:
     def _call_formula(self, op: native.Op, inputs: Inputs) -> Sequence[Tensor]:
         """Inside `unfused()`."""
         for x, name in zip(inputs, op.input_names, strict=False):
-            if distributed.any_distributed([x]):
+            if distributed.is_distributed(x):
                 raise NotImplementedError(f"{name} must not be distributed inside unfused()")
             if isinstance(x, Tensor):
                 require_data(name, x)
@@ -109,7 +109,7 @@ class Op:
         schema, eager = self.schema, in_dynamic_mode()
         # Now, because Paddle reshards before the kernel checks, and a program may run much later.
         inputs = self._checked(op, inputs)
-        is_distributed = distributed.any_distributed(inputs)
+        is_distributed = any(map(distributed.is_distributed, inputs))
         if is_distributed:
             distributed.require_sharding_rules()
         if not eager:

@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from .._arguments import is_tensor
 from .._compat import context_parallel as plans
+from .._compat.distributed import is_distributed
 
 _PLAN = "context parallelism has put the tokens in zigzag order"
 _have_read_a_gpu: weakref.WeakSet[object] = weakref.WeakSet()
@@ -19,12 +20,12 @@ _have_read_a_gpu: weakref.WeakSet[object] = weakref.WeakSet()
 
 def is_split_by_fleet(x: Tensor) -> bool:
     """Whether x may be only this rank's part of a sequence, with nothing to say which part."""
-    return not plans.is_distributed(x) and plans.fleet_degree() > 1
+    return not is_distributed(x) and plans.fleet_degree() > 1
 
 
 def check_positions(caller: object, name: str, positions: object, x: Tensor, seq_dim: int) -> None:
     """`name` is what `caller` calls its positions, and `seq_dim` is x's."""
-    if positions is not None and not plans.is_distributed(x):
+    if positions is not None and not is_distributed(x):
         return
     takes_offset = name == "positions"
     whole = f"{name}=0" if takes_offset else f"{name}=paddle.arange(seq_len)"
