@@ -24,9 +24,8 @@ auto Setter(const py::dict& values) {
       const auto found = std::find_if(attributes.begin(), attributes.end(),
                                       [&](const Attribute& x) { return name == x.name; });
       Require<TypeError>(found != attributes.end(), "the op has no attribute ", name);
-      found->Visit([&](auto& member, auto) {
-        member = entry.second.cast<std::decay_t<decltype(member)>>();
-      });
+      found->Visit(
+          [&](auto& member) { member = entry.second.cast<std::decay_t<decltype(member)>>(); });
     }
   };
 }
@@ -44,7 +43,7 @@ py::dict StoredAttributesOf(Op& op) {
   py::dict stored;
   for (const Attribute& attribute : op.DeclareAttributes()) {
     stored[attribute.StoredName().c_str()] =
-        attribute.Visit([](auto& member, auto as) { return py::cast(as.Of(member)); });
+        attribute.Visit([](auto& member) { return py::cast(AsStored(member)); });
   }
   return stored;
 }
@@ -154,15 +153,13 @@ void CheckOp(const Op& op, const std::vector<Description>& descriptions) {
 }
 
 void BindSchema(py::module_& module) {
-  const auto has = [](Trait trait) { return [trait](const Schema& x) { return x.Has(trait); }; };
   py::class_<Schema>(module, "Schema", py::module_local())
       .def_readonly("name", &Schema::name)
       .def_readonly("variables", &Schema::variables)
       .def_readonly("constants", &Schema::constants)
       .def_readonly("outputs", &Schema::outputs)
       .def_readonly("for_backward", &Schema::for_backward)
-      .def_property_readonly("is_linear", has(kLinear))
-      .def_property_readonly("is_in_place", has(kInPlace))
+      .def_property_readonly("is_linear", [](const Schema& x) { return x.Has(kLinear); })
       .def_property_readonly("has_16_bit_name", Has16BitName)
       .def_property_readonly("attributes", [](const Schema& schema) {
         return py::list(StoredAttributesOf(*Op::Blank(schema)));
