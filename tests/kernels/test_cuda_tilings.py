@@ -53,7 +53,7 @@ def test_each_width_of_vector_and_rows_of_several_heads(rng, dim, width, heads, 
     ("tokens", "heads", "dim", "width", "start", "pairing"),
     [
         ((3, 1301), (2, 1), 34, 34, 0, "half"),
-        ((2, 311), (37, 5), 102, 102, 0, "adjacent"),
+        ((2, 311), (37, 5), 130, 130, 0, "adjacent"),
         ((2, 67), (131, 3), 226, 54, 3, "half"),
         ((701, 1), (5, 2), 6, 6, 0, "half"),
         ((1, 5), (3, 3), 4094, 4094, 0, "half"),  # A head that fills a tile.
