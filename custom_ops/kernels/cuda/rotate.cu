@@ -100,17 +100,23 @@ constexpr int kMinBlocks =
 
 template <typename T, typename Layout, typename Coefficients>
 __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
-    RotateKernel(const __grid_constant__ Work work, const __grid_constant__ RotateTiling tiling) {
+    RotateKernel(const __grid_constant__ RotateTiling tiling, const __grid_constant__ Work work) {
   constexpr bool kIsWidest = Layout::kWidth * sizeof(T) == kVectorBytes;
   // The data's loads have further to go, but narrow ones are so many that tables should not wait.
   constexpr bool kFetchesFirst = Coefficients::kReadsTables && !kIsWidest;
 
-  // Locate.
+  // Locate, while the kernel before this one ends. A first use of an argument misses the constant
+  // cache, which a call on a few tokens would feel.
   const RotateTiling::Share own = tiling.ShareOf({{blockIdx.x, blockIdx.y, blockIdx.z},
                                                   {threadIdx.x, threadIdx.y, threadIdx.z},
                                                   {blockDim.x, blockDim.y, blockDim.z}});
   const Part& part = work.parts[own.part];
   const Rows& rows = tiling.rows[own.part];
+  const Strides x_strides = StridesOfRow(part.x, rows);
+  const T* const x = Settled(static_cast<const T*>(part.x.data) +
+                             part.x.strides.Offset(own.token, own.first_head));
+  T* const y =
+      Settled(static_cast<T*>(part.y.data) + part.y.strides.Offset(own.token, own.first_head));
   const SlotMap& slots = tiling.slots;
   const bool rotates = own.in_range && own.slot < slots.rotated;
   const bool reorders = kMayReorder<Layout, Coefficients> && work.from_adjacent;
@@ -119,26 +125,20 @@ __global__ void __launch_bounds__(kBlockThreads, (kMinBlocks<T, Coefficients>))
                        : slots.Elements<Layout>(own.slot);
   };
   const Starts in_x = elements_where(reorders && !work.transposed);
-  const Strides x_strides = StridesOfRow(part.x, rows);
 
   // Load.
   Coefficients coefficients;
   RowData<T, Layout> data(own.heads);
   AwaitEarlierKernels();
   if (kFetchesFirst && rotates) coefficients.Fetch(work.angles, own.token, own.slot, slots.pairs);
-  data.Load(static_cast<const T*>(part.x.data) + part.x.strides.Offset(own.token, own.first_head),
-            in_x, x_strides);
+  data.Load(x, in_x, x_strides);
   if (kIsWidest && tiling.tokens_ahead > 0) {
     PrefetchLater<T, Layout, Coefficients>(work, tiling, own, x_strides.head, rotates);
   }
   if (!kFetchesFirst && rotates) coefficients.Fetch(work.angles, own.token, own.slot, slots.pairs);
 
-  // Find the destination while the loads are in flight. Once they arrive, each instruction delays
-  // the stores.
+  // Rotate. Once the data arrives, each instruction delays the stores.
   const Starts in_y = reorders ? elements_where(work.transposed) : in_x;
-  T* y = Settled(static_cast<T*>(part.y.data) + part.y.strides.Offset(own.token, own.first_head));
-
-  // Rotate.
   coefficients.Finish(work.angles, rotates);
   if (rotates) {
     work.transposed ? data.template Rotate<true>(coefficients, reorders)
@@ -160,7 +160,7 @@ void Rotate(const Work& work, cudaStream_t stream) {
     using Listed = decltype(listed);
     return RotateKernel<typename Listed::T, typename Listed::Layout, CoefficientsOf<Listed>>;
   });
-  LaunchKernel(kernel, plan.launch, stream, plan.work, plan.tiling);
+  LaunchKernel(kernel, plan.launch, stream, plan.tiling, plan.work);
 }
 
 }  // namespace fused_rope::cuda

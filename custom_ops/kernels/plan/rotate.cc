@@ -72,8 +72,9 @@ void PlanSlots(const Work& work, Launch& launch, RotateTiling& tiling) {
   tiling.tokens_per_z = stretch * work.batch;
 
   const uint32_t token_blocks = inner_groups * slot_groups;
-  const bool prefetches = IsWorthPrefetching(tiling.slots.rotated);
-  tiling.tokens_ahead = prefetches ? tuning::kThreadsAhead / (int64_t{x} * y * token_blocks) : 0;
+  const uint32_t ahead = tuning::kThreadsAhead / (int64_t{x} * y * token_blocks);
+  const bool prefetches = IsWorthPrefetching(tiling.slots.rotated) && ahead < tiling.tokens_per_z;
+  tiling.tokens_ahead = prefetches ? ahead : 0;
   const int64_t blocks = CeilDiv<int64_t>(tiling.tokens_per_z, z) * token_blocks;
   launch.grid = {CheckedCount(blocks), passes, turns};
   launch.block = {x, y, z};

@@ -26,11 +26,11 @@ struct alignas(16) Rows {
 struct RotateTiling {
   TokenOrder tokens;
   SlotMap slots;
-  Rows rows[kMaxParts];
   Divider slot_groups;
   Divider row_groups;
   uint32_t tokens_per_z;
   uint32_t tokens_ahead;  // Of the prefetch, if there is one.
+  Rows rows[kMaxParts];
 
   // What a thread takes: heads first_head + h * rows[part].count, for h below `heads`.
   struct Share {
