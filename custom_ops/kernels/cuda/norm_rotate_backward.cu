@@ -84,8 +84,8 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
   using Layout = typename Thread::Layout;
   using Data = typename Thread::Data;
   constexpr int kHeads = Thread::kHeads, kStateHeads = Thread::kStateHeads, kCount = Thread::kCount;
-  // Behind a branch, ptxas starts the tables' loads only once the gradient has arrived. So with one
-  // head, every thread rotates, and those outside the window drop the result.
+  // With one head there are registers for every thread to rotate, and those outside the window drop
+  // the result. That keeps all the loads together.
   constexpr bool kIsBranchFree = kHeads == 1 && !Thread::kHasCells;
   static_assert(sizeof(WeightState<Thread>) == Thread::kStateBytes);
 
@@ -137,18 +137,20 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
     angles.Load(coefficients);
     if (Thread::kHasCells && prefetches) prefetch(tiling.to_prefetch[thread.at.part]);
 
-    // Rotate back.
+    // Rotate back. ptxas moves the tables' loads into the branch, so nothing before it may wait.
     float u[kHeads][kCount];  // Without the scale.
-    for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
-    if (kIsBranchFree || (thread.rotates && has_token)) {
+    if (kIsBranchFree || __builtin_expect(thread.rotates && has_token, true)) {
       float turned[kHeads][kCount];
-      memcpy(turned, u, sizeof(u));
       angles.Finish(coefficients);
+      for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
+      memcpy(turned, u, sizeof(u));
       RotateValues<Layout, true>(turned, coefficients, /*reorders=*/false);
 #pragma unroll
       for (int n = 0; n < kHeads * kCount; ++n) {
         if (thread.rotates) u[n / kCount][n % kCount] = turned[n / kCount][n % kCount];
       }
+    } else {
+      for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
     }
     thread.IfReorders([&] {
       for (auto& slot : u) Reorder<Layout, true>(slot);

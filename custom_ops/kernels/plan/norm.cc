@@ -148,11 +148,9 @@ void CountStepBlocks(NormTiling& tiling) {
 uint32_t StepsAhead(const NormPlan& plan, uint32_t resident) {
   const Instance& instance = plan.launch.instance;
   const bool is_backward = instance.kernel == Kernel::kNormBackward;
-  const bool has_barriers =
-      FitOf(plan.tiling.sections[0].team_threads.divisor()) != Fit::kWithinWarp;
   const bool keeps_memory_busy =
-      HasHeavyTables(plan.work) ||
-      (is_backward && !has_barriers && resident * plan.launch.block.x > kMostThreadsThatPrefetch);
+      HasHeavyTables(plan.work) || (is_backward && !plan.tiling.HasBarriers() &&
+                                    resident * plan.launch.block.x > kMostThreadsThatPrefetch);
   const bool lacks_instructions = instance.width * BytesOf(instance.dtype) <= kCellsForTablesBytes;
   const int64_t step_bytes = plan.tiling.step_tokens * TokenBytes(plan.work);
   if (keeps_memory_busy || lacks_instructions || step_bytes > kLongestStepAhead) return 0;

@@ -129,6 +129,9 @@ struct NormTiling {
     return at;
   }
 
+  // Whether the first section's teams meet in shared memory.
+  bool HasBarriers() const { return FitOf(sections[0].team_threads.divisor()) != Fit::kWithinWarp; }
+
   // Of the block's piece, in its unit. A piece has a block to itself.
   FUSED_ROPE_INLINE uint32_t FirstRank(const NormPlace& at) const {
     const NormSection& s = sections[at.section];

@@ -92,9 +92,10 @@ uint32_t FillBlocks(uint32_t threads, const Card& card, NormPlan& plan) {
 // threads count for more than absent ones, as they take instructions.
 uint32_t FillBestBlocks(uint32_t most_threads, const Card& card, NormPlan& plan) {
   const bool is_forward = plan.launch.instance.kernel == Kernel::kNorm;
-  const bool shares_nothing = is_forward && plan.launch.instance.tables != Tables::kNone;
+  const bool may_be_small =
+      plan.launch.instance.tables != Tables::kNone && (is_forward || plan.tiling.HasBarriers());
   uint32_t least =
-      std::min(shares_nothing ? kLeastForwardThreadsWithTables : kLeastBlockThreads, most_threads);
+      std::min(may_be_small ? kLeastSmallBlockThreads : kLeastBlockThreads, most_threads);
   for (const NormSection& s : plan.tiling.sections)
     least = std::max(least, s.team_threads.divisor());
   const float loss = is_forward ? kForwardBlockLoss : kBackwardBlockLoss;

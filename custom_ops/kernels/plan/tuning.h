@@ -77,8 +77,9 @@ constexpr int kFewHeads = 8, kMostBatchesAsHeads = 8;
 constexpr uint32_t kLeastBusyPercent = 85;
 
 // Large blocks fill better, share computed angles further, and leave backward fewer rows to add up.
-// But all their threads wait for one another: one of 1,024 is taken to be this much slower.
-constexpr uint32_t kLeastBlockThreads = 128, kLeastForwardThreadsWithTables = 96;
+// But all their threads wait for one another: one of 1,024 is taken to be this much slower. Small
+// blocks are for tables: in forward, and where backward has barriers.
+constexpr uint32_t kLeastBlockThreads = 128, kLeastSmallBlockThreads = 96;
 constexpr float kForwardBlockLoss = 0.6f, kBackwardBlockLoss = 0.3f;
 
 // A step is long enough that it matters little if each section's last block is mostly idle.
