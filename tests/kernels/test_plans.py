@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.helpers import ROOT
 
-SEEDS = 3200
+SEEDS = 20_000
 # Multiprocessors; the threads and blocks of one; a block's shared memory; bytes/s; bulk copies.
 CARDS = {
     "sm_80 A100": (108, 2048, 32, 163 << 10, 2.0e12, 0),

@@ -16,6 +16,8 @@ using namespace fused_rope::plan;
 
 namespace {
 
+constexpr uint32_t kWalkedSeeds = 3200;
+
 Card card;
 std::set<std::pair<Kernel, int>> reached;
 
@@ -146,8 +148,8 @@ int main(int, char** arguments) {
   const auto whole = [&](int i) { return static_cast<uint32_t>(std::stoul(arguments[i])); };
   card = {whole(2), whole(3), whole(4), whole(5), std::stod(arguments[6]), whole(7) != 0};
   for (uint32_t seed = 0; seed < whole(1); ++seed) {
-    // Walking the threads takes time, so the largest work is only planned.
-    const bool covers = seed % 4 == 0;
+    // Walking the threads takes time, so most work is only planned. Rare instances need many seeds.
+    const bool covers = seed < kWalkedSeeds && seed % 4 == 0;
     const int64_t most_elements = !covers     ? int64_t{1} << (20 + seed % 17)
                                   : seed % 64 ? 50'000
                                               : 5'000'000;
