@@ -20,6 +20,10 @@ struct alignas(kVectorBytes) WeightState {
   typename Thread::Values weights[Thread::kStateHeads];  // With their offset.
   typename Thread::Values gradient[Thread::kStateHeads];
   float4 padding;
+
+  // What moves at a time. Left to the compiler, float16 instances would move single words, which
+  // meet in the banks of shared memory.
+  static constexpr int kChunk = Thread::kWidth < 4 ? Thread::kWidth : 4;
 };
 
 // Adds up the block's sums for each weight over its teams, and writes its row of them. Threads of
@@ -38,8 +42,8 @@ __device__ void StoreWeightRows(const Thread& thread, WeightState<Thread> own,
     }
   }
 
-  // In chunks of up to 16 bytes, as [chunks, teams, ranks].
-  constexpr uint32_t kChunk = kWidth < 4 ? kWidth : 4;
+  // As [chunks, teams, ranks].
+  constexpr uint32_t kChunk = WeightState<Thread>::kChunk;
   using Chunk = Vector<float, kChunk>;
   Chunk* const all = SharedMemory<Chunk>() + at.rank;
   __syncthreads();
@@ -84,9 +88,7 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
   using Layout = typename Thread::Layout;
   using Data = typename Thread::Data;
   constexpr int kHeads = Thread::kHeads, kStateHeads = Thread::kStateHeads, kCount = Thread::kCount;
-  // With one head there are registers for every thread to rotate, and those outside the window drop
-  // the result. That keeps all the loads together.
-  constexpr bool kIsBranchFree = kHeads == 1 && !Thread::kHasCells;
+  constexpr int kChunk = WeightState<Thread>::kChunk;
   static_assert(sizeof(WeightState<Thread>) == Thread::kStateBytes);
 
   // Locate.
@@ -135,22 +137,21 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
     typename NormAngles<Listed>::Coefficients coefficients;
     angles.Prepare(step);
     angles.Load(coefficients);
+    if (!Thread::kHasCells) __syncwarp();  // Else ptxas moves those loads into the branch below.
     if (Thread::kHasCells && prefetches) prefetch(tiling.to_prefetch[thread.at.part]);
 
-    // Rotate back. ptxas moves the tables' loads into the branch, so nothing before it may wait.
+    // Rotate back. Widened before the branch, the gradient would be awaited before the tables are
+    // asked for.
     float u[kHeads][kCount];  // Without the scale.
-    if (kIsBranchFree || __builtin_expect(thread.rotates && has_token, true)) {
-      float turned[kHeads][kCount];
+    const auto widen = [&] {
+      for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
+    };
+    if (__builtin_expect(thread.rotates && has_token, true)) {
       angles.Finish(coefficients);
-      for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
-      memcpy(turned, u, sizeof(u));
-      RotateValues<Layout, true>(turned, coefficients, /*reorders=*/false);
-#pragma unroll
-      for (int n = 0; n < kHeads * kCount; ++n) {
-        if (thread.rotates) u[n / kCount][n % kCount] = turned[n / kCount][n % kCount];
-      }
+      widen();
+      RotateValues<Layout, true>(u, coefficients, /*reorders=*/false);
     } else {
-      for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
+      widen();
     }
     thread.IfReorders([&] {
       for (auto& slot : u) Reorder<Layout, true>(slot);
@@ -180,12 +181,16 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
       const float along_x = thread.normalises ? factor * mean * inverse_rms * inverse_rms : 0;
       float values[kCount];
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        const float scaled = factor * u[h][i];
-        values[i] = scaled * state.weights[h % kStateHeads][i] - along_x * x[h][i];
-        // Reading all of the state from shared memory at once would spill registers.
-        if (Thread::kStateIsShared && i == Thread::kWidth - 1) KeepAccessesInOrder();
-        state.gradient[h % kStateHeads][i] += scaled * x[h][i];
+      for (int first = 0; first < kCount; first += kChunk) {
+        const auto weights = Load<kChunk>(state.weights[h % kStateHeads] + first);
+        auto terms = Load<kChunk>(state.gradient[h % kStateHeads] + first);
+#pragma unroll
+        for (int n = 0, i = first; n < kChunk; ++n, ++i) {
+          const float scaled = factor * u[h][i];
+          values[i] = scaled * weights[n] - along_x * x[h][i];
+          terms.elements[n] += scaled * x[h][i];
+        }
+        Store(state.gradient[h % kStateHeads] + first, terms);
       }
       Data::Rounded(values).Write(head, thread.in_x, strides.element);
     });

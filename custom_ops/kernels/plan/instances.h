@@ -120,8 +120,7 @@ inline constexpr List kAll = {
   {Kernel::kTableGradients, {f64},       {1},          {half, adjacent}, {like},             {one}},
 
   // The norm's variants are {heads, threads}, and the planner takes the first that suits. Each has
-  // the most threads with which it does not spill. Only backward's with 1024, for long rows, do,
-  // and its float16 one with 768 in the half pairing.
+  // the most threads with which it does not spill. Only backward's with 1024, for long rows, do.
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {none},       {{2, 896}, {1, 1024}}},
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {like},       {{4, 512}, {2, 768}, {1, 1024}}},
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {wide},       {{4, 512}, {2, 640}, {1, 768}}},
