@@ -115,6 +115,9 @@ struct Work {
   }
 
   int64_t Heads() const { return parts[0].heads + parts[1].heads + parts[2].heads; }
+  bool SpansHeads() const {
+    return parts[0].norm == Norm::kAcrossHeads || parts[1].norm == Norm::kAcrossHeads;
+  }
   bool HasWeights() const { return parts[0].weight || parts[1].weight; }
 
   // Kernels walk the tokens in the order in which the first part's x stores them.

@@ -22,11 +22,6 @@ Work WithLargeGroups(Work work) {
   return work;
 }
 
-bool SpansHeads(const Work& work) {
-  const auto spans = [](const Part& x) { return x.norm == Norm::kAcrossHeads; };
-  return std::any_of(work.parts, work.parts + kMaxParts, spans);
-}
-
 // Whether the tables are large beside the data, as with one head or a few.
 bool HasHeavyTables(const Work& work) {
   const Angles& angles = work.angles;
@@ -57,7 +52,7 @@ bool Suits(const NormPlan& plan, uint32_t resident, const Card& card) {
     if (x.heads <= 2) return x.heads == 1 || DataBytes(work) > kSmallBytes;
     // Long rows are for work that takes many registers, or many instructions for each byte.
     const bool is_dear =
-        x.tables == Tables::kFloat32 || SpansHeads(work) || work.parts[0].y_is_float8;
+        x.tables == Tables::kFloat32 || work.SpansHeads() || work.parts[0].y_is_float8;
     return is_fast && is_large && is_dear;
   }
   const bool is_full = RowPercent(work, x.heads) >= kLeastWidestBackwardRowPercent;
@@ -66,7 +61,7 @@ bool Suits(const NormPlan& plan, uint32_t resident, const Card& card) {
   // With 16-bit tables, the next instance has half as many threads again.
   if (x.tables != Tables::kLikeData || KeepsWeightsInShared(x)) return true;
   const bool next_has_second_block = resident == 1 && 4 * plan.launch.block.x <= 3u * x.threads;
-  const bool wants_threads = HasHeavyTables(work) || (is_fast && (is_large || SpansHeads(work)));
+  const bool wants_threads = HasHeavyTables(work) || (is_fast && is_large);
   return !next_has_second_block && !(wants_threads && resident > 1);
 }
 
@@ -79,7 +74,7 @@ uint32_t ChooseInstance(Kernel kernel, const Card& card, NormPlan& plan) {
     const Instance* fitting = nullptr;
     for (const Instance& x : kInstances.Of(kernel)) {
       if (!x.IsLike(widest)) continue;
-      if (kernel == Kernel::kNormBackward && StateHeads(x) < x.heads && SpansHeads(work)) continue;
+      if (kernel == Kernel::kNormBackward && StateHeads(x) < x.heads && work.SpansHeads()) continue;
       const uint32_t resident = LayOutBlocks(x, card, allows_pieces, plan);
       if (resident > 0 && Suits(plan, resident, card)) return resident;
       if (resident > 0) fitting = &x;

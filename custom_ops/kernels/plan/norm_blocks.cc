@@ -88,14 +88,21 @@ uint32_t FillBlocks(uint32_t threads, const Card& card, NormPlan& plan) {
                    card.shared_bytes / (plan.launch.shared_bytes + StaticBytes(instance))});
 }
 
+uint32_t LeastThreads(const NormPlan& plan) {
+  const Instance& x = plan.launch.instance;
+  const bool is_forward = x.kernel == Kernel::kNorm;
+  if (!is_forward && plan.work.SpansHeads() && DataBytes(plan.work) < kLargeBytes) {
+    return kLeastThreadsWithLongSums;
+  }
+  const bool may_be_small = x.tables != Tables::kNone && (is_forward || plan.tiling.HasBarriers());
+  return may_be_small ? kLeastSmallBlockThreads : kLeastBlockThreads;
+}
+
 // The size of block that keeps the most threads busy, allowing for what a large one loses. Idle
 // threads count for more than absent ones, as they take instructions.
 uint32_t FillBestBlocks(uint32_t most_threads, const Card& card, NormPlan& plan) {
   const bool is_forward = plan.launch.instance.kernel == Kernel::kNorm;
-  const bool may_be_small =
-      plan.launch.instance.tables != Tables::kNone && (is_forward || plan.tiling.HasBarriers());
-  uint32_t least =
-      std::min(may_be_small ? kLeastSmallBlockThreads : kLeastBlockThreads, most_threads);
+  uint32_t least = std::min(LeastThreads(plan), most_threads);
   for (const NormSection& s : plan.tiling.sections)
     least = std::max(least, s.team_threads.divisor());
   const float loss = is_forward ? kForwardBlockLoss : kBackwardBlockLoss;

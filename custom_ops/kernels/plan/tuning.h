@@ -82,6 +82,10 @@ constexpr uint32_t kLeastBusyPercent = 85;
 constexpr uint32_t kLeastBlockThreads = 128, kLeastSmallBlockThreads = 96;
 constexpr float kForwardBlockLoss = 0.6f, kBackwardBlockLoss = 0.3f;
 
+// Across heads, each of backward's blocks leaves a row as long as the weight. With small blocks
+// those are megabytes, which cost work that is not large a tenth of its time.
+constexpr uint32_t kLeastThreadsWithLongSums = 256;
+
 // A step is long enough that it matters little if each section's last block is mostly idle.
 constexpr uint32_t kStepThreads = 8192, kLeastStepBlocks = 16;
 
