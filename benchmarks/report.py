@@ -119,39 +119,46 @@ class Report:
             rows.append([label, counts, *spreads, _slowest(last.rows(group, label))])
         return _table(["Shapes"], ["Draws", *figures, f"The worst on the {last_card}"], rows)
 
-    def _headline_figures(self) -> tuple[str, str, list[str], dict[str, str]]:
-        """The first card, the rotation's ratios there, its leads over Paddle, and each median."""
+    def _headline_figures(self) -> dict[str, object]:
+        """Of the first card: its first model with the norm, and the rotation alone."""
         card, results = self._first
-        rows = [results.rows("rotation", label) for label in (TRAINING, DECODING)]
-        over = [_range((x.over(PADDLE, "forward") for x in y), 1) for y in rows]
-        medians = {x: _spread(y.rows("models", models.LONG), 50) for x, y in self.cards.items()}
-        has_paddle = bool(leads(rows[0], PADDLE, "forward"))
-        return card, _range(ratios(rows[0], "forward")), over * has_paddle, medians
+        model = results.rows("qk-norm")[0]
+        batch, seq = map(int, model.shape.split(", ")[:2])
+        training, decoding = (results.rows("rotation", x) for x in (TRAINING, DECODING))
+
+        def both_ways(who: str) -> str:
+            return _range([sum(model.figures.get(who + x, 0) for x in DIRECTIONS)], 0)
+
+        return {
+            "card": card,
+            "model": model.label,
+            "tokens": batch * seq,
+            "ours": both_ways(""),
+            "eager": both_ways(f"{EAGER} "),
+            "compiled": both_ways(f"{COMPILED} "),
+            "of_copy": _range(ratios(training, "forward")),
+            "training": _range((x.over(PADDLE, "forward") for x in training), 1),
+            "decoding": _range((x.over(PADDLE, "forward") for x in decoding), 1),
+        }
 
     def headline(self) -> str:
-        card, of_copy, over, medians = self._headline_figures()
-        of_cards = _listed(f"{median} on the {name}" for name, median in medians.items())
-        return _paragraph(
-            f"On an {card}, the training shapes above rotate at {of_copy} of the speed of a copy.",
-            "Paddle's kernel takes {} times as long there, and {} times in decoding.".format(*over)
-            if over
-            else "",
-            "With the q/k norm, over shapes drawn as models have them, the median share of a",
-            f"copy's speed in forward / backward is {of_cards}.",
+        text = (
+            "On an {card}, each layer of {model} spends {ours} µs on the norm and rotation of q "
+            "and k, forward and backward, for {tokens:,} tokens. The unfused ops of model code "
+            "take {eager} µs in PyTorch, and {compiled} µs under torch.compile. The rotation "
+            "alone runs at {of_copy} of the speed of a copy in training. Paddle's own kernel "
+            "takes {training} times as long there, and {decoding} times in decoding."
         )
+        return _paragraph(text.format(**self._headline_figures()))
 
     def headline_cn(self) -> str:
-        card, of_copy, over, medians = self._headline_figures()
-        of_cards = " 和 ".join(f"{median}（{name}）" for name, median in medians.items())
-        sentences = [
-            f"在 {card} 上，上图中各训练形状的旋转速度为显存拷贝的 {of_copy} 倍。",
-            "Paddle 内置算子在这些形状上的耗时是本库的 {} 倍，解码时为 {} 倍。".format(*over)
-            if over
-            else "",
-            "融合 q/k 归一化后，在按真实模型分布抽样的形状上，",
-            f"前向 / 反向速度与拷贝速度之比的中位数为 {of_cards}。",
-        ]
-        return "".join(sentences).replace(" to ", " 至 ")
+        text = (
+            "在 {card} 上，{model} 的每一层对 q 和 k 做归一化和旋转，前向加反向共需 {ours} µs"
+            "（{tokens:,} 个 token）。模型代码中未融合的算子在 PyTorch 中需要 {eager} µs，"
+            "经 torch.compile 编译后需要 {compiled} µs。训练时，单独旋转的速度为显存拷贝的 "
+            "{of_copy} 倍，Paddle 内置算子的耗时是本库的 {training} 倍，解码时为 {decoding} 倍。"
+        )
+        return text.format(**self._headline_figures()).replace(" to ", " 至 ")
 
     def model_draws(self) -> str:
         percents = {"median": 50, "10th percentile": 10, "worst": 0}

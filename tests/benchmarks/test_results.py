@@ -95,7 +95,8 @@ def test_a_page_gets_its_figures_and_tells_of_lost_rows(path, tmp_path):
     ]
     run(path, *rows, Job("models", f"{models.LONG}; 0; bad", lambda: 1 / 0))
     (tmp_path / "docs").mkdir()
-    (tmp_path / "README.md").write_text("<!-- figures: runs -->\n")
+    for name in ("README.md", "README_cn.md"):
+        (tmp_path / name).write_text("<!-- figures: runs -->\n")
     page = tmp_path / "docs/performance.md"
     page.write_text("Before\n\n<!-- figures: model_draws -->\nstale\nlines\n\nAfter\n")
     made = report.files(tmp_path, tmp_path)
