@@ -41,14 +41,8 @@ if(PADDLE_HAS_CUDA OR FUSED_ROPE_COMPILE_CUDA)
 endif()
 
 # Kernels know nothing of Paddle.
-add_library(kernels STATIC
-  custom_ops/kernels/cpu/coefficients.cc
-  custom_ops/kernels/cpu/norm_rotate.cc
-  custom_ops/kernels/cpu/rotate.cc
-  custom_ops/kernels/cpu/runtime.cc
-  custom_ops/kernels/cpu/softmax.cc
-  custom_ops/kernels/cpu/sum_heads.cc
-  custom_ops/kernels/cpu/table_gradients.cc)
+file(GLOB cpu_sources CONFIGURE_DEPENDS custom_ops/kernels/cpu/*.cc)
+add_library(kernels STATIC ${cpu_sources})
 target_link_libraries(kernels PUBLIC Threads::Threads)
 # Without contraction every CPU gives the same bits. The other two let loops with rint vectorise.
 target_compile_options(kernels PRIVATE

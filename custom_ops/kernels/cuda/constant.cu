@@ -1,3 +1,4 @@
+// out[i] = values[i], which arrive in the kernel's arguments. A thread takes one.
 #include "custom_ops/kernels/constant.h"
 
 #include "custom_ops/kernels/cuda/launch.cuh"

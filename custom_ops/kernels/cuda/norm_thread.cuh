@@ -45,7 +45,8 @@ class NormThread {
   using Values = float[kCount];
 
   static constexpr bool kHasCells = Listed::kTables == Tables::kNone;
-  static constexpr bool kReadsTables = !kHasCells || kWidth * sizeof(T) <= kCellsForTablesBytes;
+  static constexpr bool kReadsTables =
+      !kHasCells || kWidth * sizeof(T) <= tuning::norm::kCellsForTablesBytes;
   static constexpr bool kMayReorder = kReadsTables && Layout::kPairing == Pairing::kHalf;
 
   const Work& work;

@@ -1,11 +1,13 @@
+// positions[t] = t - the start of the sequence that holds token t. A thread takes one token.
 #include "custom_ops/kernels/packed_positions.h"
 
 #include "custom_ops/kernels/cuda/launch.cuh"
+#include "custom_ops/kernels/plan/tuning.h"
 
 namespace fused_rope::cuda {
 namespace {
 
-constexpr int64_t kBlockThreads = 256;
+constexpr int64_t kBlockThreads = tuning::rotate::kBlockThreads;
 
 __global__ void PackedPositionsKernel(const PackedPositionsParams params) {
   const int64_t token = blockIdx.x * kBlockThreads + threadIdx.x;

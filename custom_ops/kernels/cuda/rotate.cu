@@ -16,9 +16,6 @@ namespace {
 
 using namespace tuning::rotate;
 
-// A row with few heads skips the rest, so many at a time.
-constexpr int kHeadsPerStep = 2;
-
 // One slot of each of a row's heads.
 template <typename T, typename Layout>
 class RowData {

@@ -9,6 +9,7 @@
 
 namespace fused_rope::plan {
 
+// Those before kSoftmax have a pairing.
 enum class Kernel {
   kRotate,
   kRotateStaged,
@@ -21,6 +22,9 @@ enum class Kernel {
   kMaskGradient,
   kSumRows,
 };
+inline constexpr std::array kKernelNames = {
+    "rotate",        "rotate_staged", "sum_heads",        "table_gradients", "norm",
+    "norm_backward", "softmax",       "softmax_backward", "mask_gradient",   "sum_rows"};
 
 // Where an instance gets cos and sin.
 enum class Tables {
@@ -76,7 +80,7 @@ struct Range {
 };
 
 struct List {
-  std::array<Instance, 300> all{};  // The limit: a longer list is a compile error.
+  std::array<Instance, 400> all{};
   int count = 0;
 
   constexpr List(std::initializer_list<Row> rows) {
@@ -103,7 +107,8 @@ constexpr DType f16 = DType::kFloat16, bf16 = DType::kBFloat16, f32 = DType::kFl
                 f64 = DType::kFloat64;
 constexpr Pairing half = Pairing::kHalf, adjacent = Pairing::kAdjacent;
 constexpr Tables none = Tables::kNone, like = Tables::kLikeData, wide = Tables::kFloat32;
-constexpr Variant one{}, even{}, ragged{0, 0, true}, even_spans{0, 0, false, true},
+constexpr Variant one{};  // For a kernel that has no variants.
+constexpr Variant even{}, ragged{0, 0, true}, even_spans{0, 0, false, true},
     ragged_spans{0, 0, true, true};
 
 // clang-format off
@@ -149,6 +154,7 @@ inline constexpr List kAll = {
   {Kernel::kSumRows,         {f32, f64},  {1}, {half}, {none}, {one}},
 };
 // clang-format on
+static_assert(kAll.count <= 300, "add no instance without removing one");
 
 }  // namespace instances
 

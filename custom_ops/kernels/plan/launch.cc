@@ -5,9 +5,6 @@
 namespace fused_rope::plan {
 namespace {
 
-constexpr const char* kKernelNames[] = {
-    "rotate",        "rotate_staged", "sum_heads",        "table_gradients", "norm",
-    "norm_backward", "softmax",       "softmax_backward", "mask_gradient",   "sum_rows"};
 constexpr const char* kDTypeNames[] = {"float16", "bfloat16", "float32", "float64"};
 constexpr const char* kTableNames[] = {"", ", tables", ", float32 tables"};
 
@@ -30,8 +27,8 @@ uint32_t CheckedCount(int64_t count) {
 }
 
 std::ostream& operator<<(std::ostream& out, const Instance& x) {
-  out << kKernelNames[static_cast<int>(x.kernel)] << '<' << kDTypeNames[static_cast<int>(x.dtype)]
-      << " x " << x.width;
+  out << kKernelNames.at(static_cast<int>(x.kernel)) << '<'
+      << kDTypeNames[static_cast<int>(x.dtype)] << " x " << x.width;
   if (x.kernel < Kernel::kSoftmax) out << (x.pairing == Pairing::kHalf ? ", half" : ", adjacent");
   out << kTableNames[static_cast<int>(x.tables)];
   if (x.heads > 0) out << ", " << x.heads << " heads, " << x.threads << " threads";

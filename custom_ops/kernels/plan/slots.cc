@@ -1,5 +1,7 @@
 #include "custom_ops/kernels/plan/slots.h"
 
+#include "custom_ops/kernels/plan/tuning.h"
+
 namespace fused_rope::plan {
 namespace {
 
@@ -49,7 +51,8 @@ Instance WidestInstance(Kernel kernel, const Work& work) {
 
   const auto listed = kInstances.Of(kernel);
   for (int width = WidestOf(work.dtype);; width /= 2) {
-    const bool fills_cells = is_norm && width * BytesOf(work.dtype) <= kCellsForTablesBytes;
+    const bool fills_cells =
+        is_norm && width * BytesOf(work.dtype) <= tuning::norm::kCellsForTablesBytes;
     const Instance instance{{},    kernel,       work.dtype,
                             width, work.pairing, fills_cells ? Tables::kNone : tables};
     const auto is_like = [&](const Instance& x) { return x.IsLike(instance); };

@@ -87,10 +87,6 @@ struct SlotMap {
 // numbers each. It has room for an odd number of pairs, which avoids bank conflicts.
 FUSED_ROPE_INLINE constexpr int CellPairs(int pairs) { return pairs | 1; }
 
-// The norm's instances for vectors this narrow are rarely needed. So that one serves every source
-// of angles, they copy tables into cells too.
-constexpr int kCellsForTablesBytes = 4;
-
 // Whether each head of each of the work's tensors, and each weight, is whole aligned vectors.
 bool DataFits(const Work& work, int width);
 

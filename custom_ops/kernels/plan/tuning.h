@@ -8,8 +8,8 @@
 
 namespace fused_rope::plan::tuning {
 
-// Threads ask L2 for what those so much later will read, at about 64 bytes each. From twice as far,
-// the data starts to be evicted before its turn.
+// A thread prefetches into L2 what another, this many threads later, will read: about 64 bytes.
+// From twice as far, the data starts to be evicted before its turn.
 constexpr uint32_t kThreadsAhead = 40 << 10;
 
 // Memory bounds the plain rotation on usual shapes. L2 bounds it where half a window ends within a
@@ -25,6 +25,9 @@ constexpr int kBlocks = 8, kBlocksWithWideTables = 6;
 
 // What a thread takes of a row of heads. More spreads its fixed work further, and takes registers.
 constexpr int kRowBytes = 64, kMostRowHeads = 8;
+
+// A row with few heads skips the rest, so many at a time. Fewer would take more branches.
+constexpr int kHeadsPerStep = 2;
 
 // Where each head is a stream through memory: more at once slow it, and fewer repeat the angles.
 constexpr int kStreamedHeads = 8;
@@ -67,10 +70,15 @@ constexpr double kFastBytesPerSecond = 30e9;
 // each thread. From the second, long rows and more threads repay their slower start and end.
 constexpr int64_t kSmallBytes = 4 << 20, kLargeBytes = 40 << 20;
 
+// Instances for vectors this narrow are rarely needed. So that one serves every source of angles,
+// they copy tables into cells too. instances.h must agree.
+constexpr int kCellsForTablesBytes = 4;
+
 // How full rows must be. Absent heads take registers, and in backward instructions too.
 constexpr int kLeastRowPercent = 70, kLeastWidestBackwardRowPercent = 90;
 
-// With so few heads in a part, so many batches become more. Each is a stream through memory.
+// Where parts have at most kFewHeads, batches that share angles are treated as further heads. Only
+// a few are, as each is another stream through memory.
 constexpr int kFewHeads = 8, kMostBatchesAsHeads = 8;
 
 // A team that fits the warps reduces faster, which is worth padding it while so many threads work.
