@@ -8,6 +8,8 @@ import pytest
 from fused_rope_paddle._ops import dispatch
 from fused_rope_paddle._ops import norm as norm_ops
 
+pytest.register_assert_rewrite("tests.support")
+
 HAS_GPU = paddle.is_compiled_with_cuda() and paddle.device.cuda.device_count() > 0
 
 

@@ -27,7 +27,7 @@ std::vector<T> Joined(std::vector<T> first, const std::vector<T>& second) {
 
 enum Trait : unsigned {
   // Its gradient is Op::Transposed, so backward needs none of its variables, and its second
-  // derivative is the op itself. That of any other op raises.
+  // derivative is the op itself. That of any other op raises. It must also read views.
   kLinear = 1,
   // It takes any strides. Other ops get contiguous copies.
   kReadsViews = 2,
@@ -177,6 +177,8 @@ const Schema& SchemaNamed(const std::string& name);
 
 template <typename T>
 bool Define(Schema schema) {
+  // The hook that takes strided gradients also carries the history of higher derivatives.
+  Require(!schema.Has(kLinear) || schema.Has(kReadsViews), schema.name, " needs kReadsViews");
   schema.make = []() -> std::unique_ptr<Op> { return std::make_unique<T>(); };
   schema.copy = [](const Op& op) -> std::unique_ptr<Op> {
     return std::make_unique<T>(static_cast<const T&>(op));

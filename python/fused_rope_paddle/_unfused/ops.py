@@ -186,6 +186,8 @@ def formula_of(op: str) -> Callable[[Call], list[Tensor]]:
     for pattern, formula in _FORMULAS.items():
         if re.fullmatch(pattern, op):
             return formula
+    if not op.endswith("_inplace") and "append_kv" not in op:
+        raise KeyError(f"{op} has no entry in _FORMULAS")
     name = "rotate_" if op.endswith("_inplace") else op.removeprefix("fused_rope_")
     raise NotImplementedError(
         f"{name} cannot run inside unfused(), which has no ops that write in place. "
