@@ -166,6 +166,29 @@ def test_open_shapes_that_turn_out_wrong_give_an_error_or_nan(rng, call, good, b
         assert np.isnan(out).any(-1).all()
 
 
+@needs_paddle_3_1
+@pytest.mark.parametrize("load", [paddle.jit.load, predictor_of])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda q, table: RotaryEmbedding(8)(q)[0],
+        by_tables,
+        lambda q, table: library.rms_norm_rope(q, table.unsqueeze(2), table.unsqueeze(2)),
+        lambda q, table: masked_softmax_dropout(q, table.unsqueeze(2)),
+    ],
+)
+def test_one_token_does_not_become_the_length_that_was_saved(rng, tmp_path, load, call):
+    q, table = sample(rng, (1, 7, 2, 8)), tensor(sample(rng, (1, 7, 8)))
+    specs = [paddle.static.InputSpec([None, *x.shape[1:]]) for x in (q, table)]
+    with unfused():
+        function = paddle.jit.to_static(call, specs, full_graph=True)
+        paddle.jit.save(function, str(tmp_path / "model"))
+    run = load(str(tmp_path / "model"))
+    assert run(tensor(q), table) is not None
+    with pytest.raises(ValueError, match="shape"):
+        run(tensor(q[:, :1]), table)
+
+
 @pytest.mark.parametrize("open_shapes", [False, pytest.param(True, marks=needs_paddle_3)])
 def test_the_window_alone(rng, open_shapes):
     rope, x = RotaryEmbedding(12, rotary_start=4), sample(rng, (2, 5, 1, 8))

@@ -20,6 +20,7 @@ from .._compat.to_static import extent
 from . import angles, checks, formulas
 from .tensors import (
     Extent,
+    as_declared,
     count,
     cut,
     nan_unless,
@@ -54,6 +55,7 @@ def run(
     assert first is not None
     with without_amp():
         given = [x if x is None else widened(x) for x in inputs]
+        given[:variables] = [x if x is None else as_declared(x) for x in given[:variables]]
         given[variables:] = [x if x is None else without_gradient(x) for x in given[variables:]]
         names = [name.removesuffix("@OPTIONAL") for name in schema.variables + schema.constants]
         call = Call(**dict(zip(names, given, strict=True)), operands=given[: len(schema.outputs)])

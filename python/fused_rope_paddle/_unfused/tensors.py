@@ -59,6 +59,11 @@ def shape_of(x: Tensor) -> list[Extent]:
     return [extent(x, dim) for dim in range(x.ndim)]
 
 
+def as_declared(x: Tensor) -> Tensor:
+    """Paddle does not hold an input to its InputSpec, and a length of 1 would broadcast."""
+    return x if paddle.in_dynamic_mode() else x.reshape(shape_of(x))
+
+
 def cut(x: Tensor, start: Extent, end: Extent, dim: int = -1) -> Tensor:
     return paddle.slice(x, [dim % x.ndim], [start], [end])
 
