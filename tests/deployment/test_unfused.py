@@ -180,11 +180,15 @@ def test_open_shapes_that_turn_out_wrong_give_an_error_or_nan(rng, call, good, b
 def test_one_token_does_not_become_the_length_that_was_saved(rng, tmp_path, load, call):
     q, table = sample(rng, (1, 7, 2, 8)), tensor(sample(rng, (1, 7, 8)))
     specs = [paddle.static.InputSpec([None, *x.shape[1:]]) for x in (q, table)]
+
+    class Model(paddle.nn.Layer):
+        def forward(self, q, table):
+            return call(q, table), table * 2
+
     with unfused():
-        function = paddle.jit.to_static(call, specs, full_graph=True)
-        paddle.jit.save(function, str(tmp_path / "model"))
+        paddle.jit.save(Model(), str(tmp_path / "model"), specs)
     run = load(str(tmp_path / "model"))
-    assert run(tensor(q), table) is not None
+    assert run(tensor(q), table)[0].shape == [*q.shape]
     with pytest.raises(ValueError, match="shape"):
         run(tensor(q[:, :1]), table)
 
