@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from fused_rope_paddle import RotaryEmbedding, apply_rotary_pos_emb
-from tests.support.helpers import PAIRINGS, assert_close, in_layout, sample, tensor
-from tests.support.oracle import Applied, Rotation
+from fused_rope_paddle import RotaryEmbedding, apply_rotary_pos_emb, rms_norm_rope
+from tests.support.helpers import PAIRINGS, assert_close, gradients_of, in_layout, sample, tensor
+from tests.support.oracle import Applied, RmsNorm, Rotation
 from tests.support.qk_norm_cases import Problem
 
 pytestmark = pytest.mark.gpu
@@ -57,6 +57,27 @@ def test_tables_that_lie_differently(rng, pairing, window):
 def test_work_that_is_large_enough_for_long_rows(rng, source, spans, pairing, table_batches):
     problem = Problem(rng, (2, 2203), (30, 8), 128, spans, "bfloat16")
     check(rng, problem, source, pairing, table_batches=table_batches)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize(("pairing", "window"), [("half", 48), ("adjacent", 128)])
+@pytest.mark.parametrize("heads", [64, 80, 96])
+def test_backward_with_its_states_in_each_place(rng, dtype, source, pairing, window, heads):
+    """Rows of 512, 640 and 768 threads, over three steps or more. The short window goes by L1."""
+    check(rng, Problem(rng, (1, 277), (heads, 1), 128, "aa", dtype), source, pairing, window)
+
+
+@pytest.mark.parametrize("pairing", ["half", "adjacent"])
+@pytest.mark.parametrize(("heads", "dim"), [(8, 64), (5, 72), (1, 1024)])
+def test_backward_over_several_steps_with_no_weight(rng, pairing, heads, dim):
+    x, g = sample(rng, (2, 5003, heads, dim), "bfloat16")
+    tables = sample(rng, (2, 5003, 1, dim), "bfloat16")
+    given = tensor(x, "bfloat16", grad=True)
+    out = rms_norm_rope(given, *(tensor(t, "bfloat16") for t in tables), pairing=pairing)
+    (gradient,) = gradients_of([out], [given], [tensor(g, "bfloat16")])
+    expected, _ = RmsNorm(np.ones(dim), 1e-6).backward(x, Applied(*tables, pairing).backward(g))
+    assert_close(gradient, expected, noise=64)
 
 
 @pytest.mark.parametrize("source", SOURCES)

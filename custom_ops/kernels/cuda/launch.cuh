@@ -19,12 +19,19 @@ using namespace plan;
 
 constexpr unsigned kWholeWarp = 0xffffffff;
 
-// Every kernel that LaunchKernel starts must call this before it touches global memory.
-__device__ inline void AwaitEarlierKernels() {
+// Once every block has called this or ended, the next kernel's blocks may take what room there is.
+__device__ inline void AdmitNextKernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
+}
+
+// Every kernel that LaunchKernel starts must call this before it touches global memory.
+__device__ inline void AwaitEarlierKernels(bool admits_next = true) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  if (admits_next) AdmitNextKernel();
 }
 
 // The block's dynamic shared memory, from so many bytes on, which are whole vectors.

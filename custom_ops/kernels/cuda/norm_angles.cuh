@@ -1,5 +1,6 @@
-// How a thread of the norm kernels gets its cos and sin. In each step, every thread of the block
-// calls Prepare. Load only starts the loads, and Finish must come before their use.
+// How a thread of the norm kernels gets its cos and sin. Load starts the loads, and Finish must
+// come between that and their use. In each step, every thread of the block calls Prepare before
+// Finish.
 #pragma once
 
 #include "custom_ops/kernels/cuda/norm_thread.cuh"
@@ -104,6 +105,9 @@ class NormCells {
   using Layout = typename Thread::Layout;
   static constexpr int kWidth = Layout::kWidth, kCellPairs = CellPairs(kWidth);
 
+  // L1 answers in order, so in backward the lists would wait there behind the next step's data.
+  static constexpr bool kListsThroughL1 = Thread::kInstance.kernel == Kernel::kNorm;
+
   __device__ Pair* Cells(uint32_t token_in_block) const {
     return SharedMemory<Pair>() + token_in_block * section_.token_cells * kCellPairs;
   }
@@ -121,7 +125,7 @@ class NormCells {
       }
     };
     if (!Thread::kReadsTables || angles.source != AngleSource::kCosSin) {
-      WithComputedAngles<T, Layout::kPairing, /*kListsThroughL1=*/true>(angles, token, pairs, fill);
+      WithComputedAngles<T, Layout::kPairing, kListsThroughL1>(angles, token, pairs, fill);
     } else if (sizeof(T) < sizeof(float) && angles.tables_are_wide) {
       WithTables<float, Layout::kPairing, /*kAreStrided=*/true>(angles, token, pairs, fill);
     } else {

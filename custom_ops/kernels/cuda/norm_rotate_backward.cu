@@ -4,6 +4,7 @@
 //   x's gradient = (u * weight - n * mean(u * weight * n)) / rms
 //   the weight's gradient = the sum of u * n over the tokens, and over the heads that share it
 #include "custom_ops/kernels/cuda/norm_angles.cuh"
+#include "custom_ops/kernels/cuda/norm_feed.cuh"
 #include "custom_ops/kernels/cuda/sum_rows.h"
 
 namespace fused_rope::cuda {
@@ -14,49 +15,57 @@ struct WeightRows {
   float* of_part[kWeightedParts];
 };
 
-// What a thread keeps from step to step: for each of its heads, or one for all of them.
+// A thread's weights, or its sums for their gradients: for each of its heads, or one for all.
 template <typename Thread>
-struct alignas(kVectorBytes) WeightState {
-  typename Thread::Values weights[Thread::kStateHeads];  // With their offset.
-  typename Thread::Values gradient[Thread::kStateHeads];
-  float4 padding;
+struct alignas(kVectorBytes) State {
+  static constexpr int kHeads = StateHeads(Thread::kInstance);
+  typename Thread::Values of_head[kHeads];
+
+  // How many of the thread's two are in shared memory, and the room that they take there.
+  static constexpr int kShared = SharedStates(Thread::kInstance);
+  static constexpr uint32_t kSharedBytes = SharedStateBytes(Thread::kInstance);
 
   // What moves at a time. Left to the compiler, float16 instances would move single words, which
   // meet in the banks of shared memory.
   static constexpr int kChunk = Thread::kWidth < 4 ? Thread::kWidth : 4;
+  using Chunk = Vector<float, kChunk>;
+
+  __device__ float* operator[](int h) { return of_head[h % kHeads]; }
 };
 
 // Adds up the block's sums for each weight over its teams, and writes its row of them. Threads of
 // the same rank in their teams hold the same elements, and each adds up a few of those.
 template <typename Thread>
-__device__ void StoreWeightRows(const Thread& thread, WeightState<Thread> own,
-                                const WeightRows& rows) {
-  constexpr uint32_t kHeads = Thread::kStateHeads, kWidth = Thread::kWidth, kCount = Thread::kCount;
+__device__ void StoreWeightRows(const Thread& thread, State<Thread> own, const WeightRows& rows) {
+  constexpr uint32_t kHeads = own.kHeads, kWidth = Thread::kWidth, kCount = Thread::kCount;
   const NormSection& section = thread.section;
   const NormPlace& at = thread.at;
   const uint32_t size = section.team_threads.divisor(), teams = section.block_teams;
   const bool takes_part = at.team < teams && at.heads > 0;
   if (!section.spans_heads) {  // Then the row's heads share the weight.
     for (uint32_t n = kCount; n < kHeads * kCount; ++n) {
-      own.gradient[0][n % kCount] += own.gradient[n / kCount][n % kCount];
+      own[0][n % kCount] += own[n / kCount][n % kCount];
     }
   }
 
-  // As [chunks, teams, ranks].
-  constexpr uint32_t kChunk = WeightState<Thread>::kChunk;
-  using Chunk = Vector<float, kChunk>;
+  // As [weights, chunks, teams, ranks], with zeros for the weight that is not the thread's.
+  constexpr uint32_t kChunk = own.kChunk, kChunks = kHeads * kCount / kChunk;
+  using Chunk = typename State<Thread>::Chunk;
   Chunk* const all = SharedMemory<Chunk>() + at.rank;
+  const auto chunks_of = [&](uint32_t which, uint32_t n) {
+    return all + (which * kChunks + n / kChunk) * teams * size;
+  };
   __syncthreads();
 #pragma unroll
-  for (uint32_t n = 0; n < kHeads * kCount; n += kChunk) {
-    const Chunk chunk = Chunk::Rounded(own.gradient[n / kCount] + n % kCount);
-    if (takes_part) all[(n / kChunk * teams + at.team) * size] = chunk;
+  for (uint32_t n = 0; n < kHeads * kCount && takes_part; n += kChunk) {
+    const Chunk chunk = Chunk::Rounded(own[n / kCount] + n % kCount);
+    for (int which = 0; which < kWeightedParts; ++which) {
+      chunks_of(which, n)[at.team * size] = which == at.part ? chunk : Chunk{};
+    }
   }
   __syncthreads();
   if (!takes_part) return;
 
-  const uint32_t first_unit =
-      section.pieces.Quotient(section.token_teams.Remainder(at.block * teams));
   const int64_t row = section.pieces.Quotient(at.block);
   const uint32_t held = (section.spans_heads ? at.heads : 1) * kCount;
 #pragma unroll 1
@@ -65,17 +74,15 @@ __device__ void StoreWeightRows(const Thread& thread, WeightState<Thread> own,
     const Part& part = thread.work.parts[which];
     if (!part.weight || !section.Has(which)) continue;
     Chunk sum{};
-#pragma unroll 4
-    for (uint32_t team = 0, unit = first_unit; team < teams; ++team) {
-      const Chunk chunk = all[(n / kChunk * teams + team) * size];
-      const bool counts = unit >= section.first_unit[which] && unit < section.first_unit[which + 1];
-      for (int i = 0; i < kChunk; ++i) sum.elements[i] += counts ? chunk[i] : 0;
-      unit = unit + 1 == section.Units() ? 0 : unit + 1;
+#pragma unroll 8
+    for (uint32_t team = 0; team < teams; ++team) {
+      const Chunk chunk = chunks_of(which, n)[team * size];
+      for (int i = 0; i < kChunk; ++i) sum.elements[i] += chunk[i];
     }
     const uint32_t start = n % kCount < kWidth ? thread.in_x.first : thread.in_x.second;
-    Store(rows.of_part[which] + row * part.NormSize() + thread.WeightStart(n / kCount) + start +
-              n % kWidth,
-          sum);
+    float* const head =
+        rows.of_part[which] + row * part.NormSize() + thread.WeightStart(n / kCount);
+    Store(Settled(head + start + n % kWidth), sum);
   }
 }
 
@@ -87,61 +94,67 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
   using T = typename Thread::T;
   using Layout = typename Thread::Layout;
   using Data = typename Thread::Data;
-  constexpr int kHeads = Thread::kHeads, kStateHeads = Thread::kStateHeads, kCount = Thread::kCount;
-  constexpr int kChunk = WeightState<Thread>::kChunk;
-  static_assert(sizeof(WeightState<Thread>) == Thread::kStateBytes);
+  using OwnState = State<Thread>;
+  constexpr int kHeads = Thread::kHeads, kCount = Thread::kCount, kChunk = OwnState::kChunk;
 
   // Locate.
   const Thread thread(work, tiling);
   const Part& part = thread.part;
-  const T *x_row = thread.RowIn(part.x, thread.token), *y_row = thread.RowIn(part.y, thread.token);
+  const StepBytes& one_step = tiling.one_step[thread.at.part];
   T* result_row = thread.RowIn(part.x_gradient, thread.token);
+  NormFeed<Thread> feed(thread);
   NormAngles<Listed> angles(thread, thread.token);
   Token last;
-  const bool overhangs = !thread.Locate(tiling.block_steps - 1, last);
-  const uint32_t own_steps = Pinned(thread.has_token ? tiling.block_steps - overhangs : 0);
+  const bool overhangs = !thread.Locate(tiling.steps - 1, last);
+  const uint32_t own_steps = Pinned(thread.has_token ? tiling.steps - overhangs : 0);
   const auto prefetch = [&](const StepBytes& ahead) {
-    thread.Prefetch(Moved(y_row, ahead.y), part.y.strides);
-    if (thread.normalises) thread.Prefetch(Moved(x_row, ahead.x), part.x.strides);
+    feed.Prefetch(ahead);
     angles.Prefetch(ahead);
   };
 
-  // Read the weights, while the first data is on its way to L2.
-  WeightState<Thread> in_registers;
-  WeightState<Thread>& state =
-      Thread::kStateIsShared ? SharedMemory<WeightState<Thread>>(tiling.cell_bytes)[threadIdx.x]
-                             : in_registers;
-  AwaitEarlierKernels();
+  // Read the weights, while the first data is on its way.
+  OwnState in_registers[2];
+  OwnState* const in_shared =
+      SharedMemory<OwnState>(tiling.states_start + threadIdx.x * OwnState::kSharedBytes);
+  OwnState& weights = (OwnState::kShared > 0 ? in_shared : in_registers)[0];
+  OwnState& weight_sums = (OwnState::kShared > 1 ? in_shared : in_registers)[1];
+  AwaitEarlierKernels(/*admits_next=*/false);
   if (pieces.is_first_pass && thread.HasNothingToSum()) return;
+  feed.Stage();
   prefetch({});
 #pragma unroll
-  for (int h = 0; h < kStateHeads; ++h) {
-    float weights[kCount];
-    thread.ReadWeights(weights, h < thread.at.heads ? h : 0);
+  for (int h = 0; h < weights.kHeads; ++h) {
+    float values[kCount];
+    thread.ReadWeights(values, h < thread.at.heads ? h : 0);
     for (int i = 0; i < kCount; ++i) {
-      state.weights[h][i] = weights[i];
-      state.gradient[h][i] = 0;
+      weights[h][i] = values[i];
+      weight_sums[h][i] = 0;
     }
   }
 
 #pragma unroll 1
-  for (uint32_t step = 0; step < tiling.block_steps; ++step) {
-    const bool has_token = step < own_steps;
+  for (uint32_t step = 0; step < tiling.steps; ++step) {
+    const bool has_token = step < own_steps, has_next = step + 1 < own_steps;
     const auto holds = [&](int h) { return has_token && (h == 0 || h < thread.at.heads); };
-    const bool prefetches = thread.at.step + step < tiling.prefetching_steps;
+    const bool prefetches = step < tiling.prefetching_steps;
 
-    // Load. The zeros tell the compiler that the last step's values need no registers now.
+    // Load. The zeros tell the compiler that the last step's values need no registers now. L1
+    // answers in order, so the tables go before the next step's data.
     Data gradient[kHeads] = {}, x[kHeads] = {};
-    thread.Read(gradient, y_row, part.y.strides, thread.in_y);
-    if (thread.normalises) thread.Read(x, x_row, part.x.strides, thread.in_x);
     typename NormAngles<Listed>::Coefficients coefficients;
-    angles.Prepare(step);
+    feed.Take(gradient, x);
     angles.Load(coefficients);
+    if (has_next) {
+      feed.Move(one_step);
+      angles.Move(one_step);
+      feed.Stage();
+    }
+    angles.Prepare(step);
     if (!Thread::kHasCells) __syncwarp();  // Else ptxas moves those loads into the branch below.
     if (Thread::kHasCells && prefetches) prefetch(tiling.to_prefetch[thread.at.part]);
 
-    // Rotate back. Widened before the branch, the gradient would be awaited before the tables are
-    // asked for.
+    // Rotate back. Widened before the branch, a gradient that is not staged would be awaited before
+    // the tables are asked for.
     float u[kHeads][kCount];  // Without the scale.
     const auto widen = [&] {
       for (int h = 0; h < kHeads; ++h) gradient[h].Widen(u[h]);
@@ -162,8 +175,7 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
 #pragma unroll
     for (int h = 0; h < kHeads; ++h) {
       const float squares = thread.SumOf([&](int i) { return x[h][i] * x[h][i]; });
-      const float along = thread.SumOf(
-          [&](int i) { return u[h][i] * state.weights[h % kStateHeads][i] * x[h][i]; });
+      const float along = thread.SumOf([&](int i) { return u[h][i] * weights[h][i] * x[h][i]; });
       sums[2 * h] = holds(h) ? squares : 0;
       sums[2 * h + 1] = holds(h) ? along : 0;
     }
@@ -182,30 +194,32 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
       float values[kCount];
 #pragma unroll
       for (int first = 0; first < kCount; first += kChunk) {
-        const auto weights = Load<kChunk>(state.weights[h % kStateHeads] + first);
-        auto terms = Load<kChunk>(state.gradient[h % kStateHeads] + first);
+        const auto own_weights = Load<kChunk>(weights[h] + first);
+        auto terms = Load<kChunk>(weight_sums[h] + first);
 #pragma unroll
         for (int n = 0, i = first; n < kChunk; ++n, ++i) {
           const float scaled = factor * u[h][i];
-          values[i] = scaled * weights[n] - along_x * x[h][i];
+          values[i] = scaled * own_weights[n] - along_x * x[h][i];
           terms.elements[n] += scaled * x[h][i];
         }
-        Store(state.gradient[h % kStateHeads] + first, terms);
+        Store(weight_sums[h] + first, terms);
       }
       Data::Rounded(values).Write(head, thread.in_x, strides.element);
     });
-
-    if (step + 1 >= own_steps) continue;
-    const StepBytes& by = tiling.one_step[thread.at.part];
-    x_row = Moved(x_row, by.x);
-    y_row = Moved(y_row, by.y);
-    result_row = Moved(result_row, by.x_gradient);
-    angles.Move(by);
+    result_row = Moved(result_row, one_step.x_gradient);
   }
 
-  // The thread finds its place again, which spares the loop the registers.
+  // Admitted at the start, the next kernel's blocks would crowd onto whichever multiprocessors have
+  // room first.
+  AdmitNextKernel();
   if (!rows.of_part[0] || pieces.is_first_pass) return;
-  StoreWeightRows(Thread(work, tiling, Pinned(threadIdx.x)), state, rows);
+
+  // Unless registers are plenty, the thread finds its place again: the loop need not keep it.
+  if constexpr (OwnState::kShared == 0 && NormFeed<Thread>::kIsStaged) {
+    StoreWeightRows(thread, weight_sums, rows);
+  } else {
+    StoreWeightRows(Thread(work, tiling, Pinned(threadIdx.x)), weight_sums, rows);
+  }
 }
 
 }  // namespace

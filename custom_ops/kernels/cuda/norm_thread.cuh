@@ -38,9 +38,6 @@ class NormThread {
   using Layout = typename Listed::Layout;
   static constexpr Instance kInstance = Listed::kInstance;
   static constexpr int kHeads = kInstance.heads, kWidth = Layout::kWidth, kCount = 2 * kWidth;
-  static constexpr int kStateHeads = StateHeads(kInstance);
-  static constexpr bool kStateIsShared = KeepsWeightsInShared(kInstance);
-  static constexpr uint32_t kStateBytes = WeightStateBytes(kInstance);
   using Data = Slot<T, kWidth>;
   using Values = float[kCount];
 
@@ -65,7 +62,7 @@ class NormThread {
   __device__ NormThread(const Work& all_work, const NormTiling& all, uint32_t thread = threadIdx.x)
       : work(all_work),
         tiling(all),
-        at(all.PlaceOf(blockIdx.x, thread)),
+        at(all.PlaceOf(kInstance.kernel, blockIdx.x, thread)),
         section(all.sections[at.section]),
         part(work.parts[at.part]),
         normalises(part.norm != Norm::kNone),
@@ -179,20 +176,22 @@ class NormThread {
   }
 
  private:
-  // The first pass leaves each piece's sums, and the second adds up those of the unit.
+  // The first pass leaves each piece's sums, and the second adds up those of the unit. The block
+  // finds its place again, so that this rare work takes no registers in backward's loop.
   template <int kEach>
   __device__ void SumOverPieces(float (&sums)[kEach], uint32_t step,
                                 const PieceSums& pieces) const {
-    const uint32_t token =
-        (at.step + step) * tiling.step_tokens + section.token_teams.Quotient(at.block);
+    const NormPlace piece = tiling.PlaceOf(kInstance.kernel, Pinned(blockIdx.x), 0);
+    const NormSection& section = tiling.sections[piece.section];
+    const uint32_t token = (piece.step + step) * tiling.step_tokens + piece.token;
     if (token >= tiling.tokens.count) return;
     float2* own = pieces.sums + int64_t{token} * tiling.token_sums + section.first_sum +
-                  section.token_teams.Remainder(at.block);
+                  section.token_teams.Remainder(piece.block);
     if (pieces.is_first_pass) {
       if (threadIdx.x == 0) *own = {sums[0], sums[kEach - 1]};
       return;
     }
-    own -= section.pieces.Remainder(at.block);
+    own -= section.pieces.Remainder(piece.block);
     float2 total{};
 #pragma unroll 1
     for (uint32_t i = 0; i < section.pieces.divisor(); ++i) {

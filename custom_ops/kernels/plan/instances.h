@@ -116,7 +116,7 @@ inline constexpr List kAll = {
   // Kernel                 Dtypes       Widths        Pairings          Tables              Variants
   {Kernel::kRotate,         {f16, bf16}, {8, 4, 2, 1}, {half, adjacent}, {none, like, wide}, {one}},
   {Kernel::kRotate,         {f32},       {4, 2, 1},    {half, adjacent}, {none, like},       {one}},
-  {Kernel::kRotate,         {f64},       {2, 1},       {half, adjacent}, {none, like},       {one}},
+  {Kernel::kRotate,         {f64},       {1},          {half, adjacent}, {none, like},       {one}},
   {Kernel::kRotateStaged,   {f16, bf16}, {1},          {half, adjacent}, {none, like, wide}, {one}},
   {Kernel::kSumHeads,       {f16, bf16}, {8, 1},       {half, adjacent}, {like, wide},       {one}},
   {Kernel::kSumHeads,       {f32},       {4, 1},       {half, adjacent}, {like},             {one}},
@@ -124,8 +124,8 @@ inline constexpr List kAll = {
   {Kernel::kTableGradients, {f32},       {4, 1},       {half, adjacent}, {like},             {one}},
   {Kernel::kTableGradients, {f64},       {1},          {half, adjacent}, {like},             {one}},
 
-  // The norm's variants are {heads, threads}, and the planner takes the first that suits. Each has
-  // the most threads with which it does not spill. Only backward's with 1024, for long rows, do.
+  // The norm's variants are {heads, threads}, of which the planner prefers the first among equals.
+  // Only backward's with 1024 threads, for long rows, spill.
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {none},       {{2, 896}, {1, 1024}}},
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {like},       {{4, 512}, {2, 768}, {1, 1024}}},
   {Kernel::kNorm,         {f16, bf16}, {8},    {half, adjacent}, {wide},       {{4, 512}, {2, 640}, {1, 768}}},
@@ -135,9 +135,8 @@ inline constexpr List kAll = {
   {Kernel::kNorm,         {f16, bf16}, {1},    {half, adjacent}, {none},       {{8, 640}}},
   {Kernel::kNorm,         {f32},       {4},    {half, adjacent}, {none, like}, {{2, 1024}}},
   {Kernel::kNorm,         {f32},       {1},    {half, adjacent}, {none},       {{8, 640}}},
-  {Kernel::kNormBackward, {f16, bf16}, {8},    {half, adjacent}, {none},       {{2, 384}, {1, 512}, {1, 1024}}},
-  {Kernel::kNormBackward, {f16, bf16}, {8},    {half, adjacent}, {like},       {{1, 512}, {1, 768}, {1, 1024}}},
-  {Kernel::kNormBackward, {f16, bf16}, {8},    {half, adjacent}, {wide},       {{1, 512}}},
+  {Kernel::kNormBackward, {f16, bf16}, {8},    {half, adjacent}, {none, like}, {{1, 512}, {1, 640}, {1, 1024}}},
+  {Kernel::kNormBackward, {f16, bf16}, {8},    {half, adjacent}, {wide},       {{1, 512}, {1, 640}}},
   {Kernel::kNormBackward, {f16, bf16}, {4},    {half, adjacent}, {none, wide}, {{4, 512}, {2, 512}}},
   {Kernel::kNormBackward, {f16, bf16}, {4},    {half, adjacent}, {like},       {{4, 512}, {2, 768}, {1, 1024}}},
   {Kernel::kNormBackward, {f16, bf16}, {2},    {half, adjacent}, {none},       {{8, 512}, {4, 512}}},

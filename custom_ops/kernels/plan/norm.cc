@@ -39,47 +39,45 @@ int64_t RowPercent(const Work& work, int row_heads) {
   return 100 * work.Heads() / room;
 }
 
-// Whether the plan's instance is a good choice, if a multiprocessor holds `resident` of its blocks.
-bool Suits(const NormPlan& plan, uint32_t resident, const Card& card) {
-  const Instance& x = plan.launch.instance;
-  const Work& work = plan.work;
-  if (x.heads > 1 && RowPercent(work, x.heads) < kLeastRowPercent) return false;
-  if (x.width < WidestOf(work.dtype)) return true;
+// Whether forward's rows have a good length.
+bool RowsSuit(const Instance& x, const Work& work, const Card& card) {
+  const bool has_wide_tables = x.tables == Tables::kFloat32;
+  const int64_t small = has_wide_tables ? kSmallBytesWithWideTables : kSmallBytes;
+  if (x.heads <= 2) return x.heads == 1 || DataBytes(work) > small;
 
+  // Long rows are for work that takes many registers, or many instructions for each byte.
+  const bool is_dear = has_wide_tables || work.SpansHeads() || work.parts[0].y_is_float8;
   const bool is_fast = card.bytes_per_second > kFastBytesPerSecond * card.multiprocessors;
-  const bool is_large = DataBytes(work) >= kLargeBytes;
-  if (x.kernel == Kernel::kNorm) {
-    if (x.heads <= 2) return x.heads == 1 || DataBytes(work) > kSmallBytes;
-    // Long rows are for work that takes many registers, or many instructions for each byte.
-    const bool is_dear =
-        x.tables == Tables::kFloat32 || work.SpansHeads() || work.parts[0].y_is_float8;
-    return is_fast && is_large && is_dear;
-  }
-  const bool is_full = RowPercent(work, x.heads) >= kLeastWidestBackwardRowPercent;
-  if (x.heads > 1) return is_fast && is_large && is_full;
-
-  // With 16-bit tables, the next instance has half as many threads again.
-  if (x.tables != Tables::kLikeData || KeepsWeightsInShared(x)) return true;
-  const bool next_has_second_block = resident == 1 && 4 * plan.launch.block.x <= 3u * x.threads;
-  const bool wants_threads = HasHeavyTables(work) || (is_fast && is_large);
-  return !next_has_second_block && !(wants_threads && resident > 1);
+  return is_dear && is_fast && DataBytes(work) >= kLargeBytes;
 }
 
-// The first listed that suits, else the last that fits, and only else one that cuts pieces. Returns
-// how many blocks a multiprocessor holds.
+// Of the plan's instance, if a multiprocessor holds `resident` of its blocks. 0 is unsuitable.
+float MeritOf(const NormPlan& plan, uint32_t resident, const Card& card) {
+  const Instance& x = plan.launch.instance;
+  if (x.heads > 1 && RowPercent(plan.work, x.heads) < kLeastRowPercent) return 0;
+  if (x.width < WidestOf(x.dtype)) return 1;
+  if (x.kernel == Kernel::kNorm) return RowsSuit(x, plan.work, card);
+  const auto& worth = DataBytes(plan.work) < kMediumBytes ? kThreadWorthIfShort : kThreadWorth;
+  return resident * plan.launch.block.x * worth[SharedStates(x)];
+}
+
+// The first listed of those with the most merit, else the last that fits, and only else one that
+// cuts pieces. Returns how many blocks a multiprocessor holds.
 uint32_t ChooseInstance(Kernel kernel, const Card& card, NormPlan& plan) {
   const Work& work = plan.work;
   const Instance widest = WidestInstance(kernel, work);
   for (const bool allows_pieces : {false, true}) {
-    const Instance* fitting = nullptr;
+    const Instance* chosen = nullptr;
+    float best = 0;
     for (const Instance& x : kInstances.Of(kernel)) {
       if (!x.IsLike(widest)) continue;
       if (kernel == Kernel::kNormBackward && StateHeads(x) < x.heads && work.SpansHeads()) continue;
       const uint32_t resident = LayOutBlocks(x, card, allows_pieces, plan);
-      if (resident > 0 && Suits(plan, resident, card)) return resident;
-      if (resident > 0) fitting = &x;
+      if (resident == 0) continue;
+      const float merit = MeritOf(plan, resident, card);
+      if (merit > best || best == 0) best = merit, chosen = &x;
     }
-    if (fitting) return LayOutBlocks(*fitting, card, allows_pieces, plan);
+    if (chosen) return LayOutBlocks(*chosen, card, allows_pieces, plan);
   }
   throw std::logic_error("no block of the norm fits this GPU");
 }
@@ -143,6 +141,7 @@ void CountStepBlocks(NormTiling& tiling) {
 uint32_t StepsAhead(const NormPlan& plan, uint32_t resident) {
   const Instance& instance = plan.launch.instance;
   const bool is_backward = instance.kernel == Kernel::kNormBackward;
+  if (IsStaged(instance)) return 1;  // For the tables.
   const bool keeps_memory_busy =
       HasHeavyTables(plan.work) || (is_backward && !plan.tiling.HasBarriers() &&
                                     resident * plan.launch.block.x > kMostThreadsThatPrefetch);
@@ -150,6 +149,14 @@ uint32_t StepsAhead(const NormPlan& plan, uint32_t resident) {
   const int64_t step_bytes = plan.tiling.step_tokens * TokenBytes(plan.work);
   if (keeps_memory_busy || lacks_instructions || step_bytes > kLongestStepAhead) return 0;
   return CeilDiv(kBytesAhead, step_bytes * (is_backward ? 2 : 1));
+}
+
+// Whether a row's first vectors, and its second ones, each lie in runs of whole sectors. It assumes
+// that heads and windows start with a sector. If they do not, the guess only costs time.
+bool HasWholeRuns(const Work& work) {
+  const int half_window = work.rotary_dim / 2 * BytesOf(work.dtype);
+  return !work.from_adjacent && half_window >= kLeastRunBytes && half_window % kSectorBytes == 0 &&
+         work.head_dim * BytesOf(work.dtype) % kSectorBytes == 0;
 }
 
 StepBytes BytesOfSteps(const Work& work, const Part& part, Token advance, int64_t steps) {
@@ -184,36 +191,37 @@ NormPlan PlanNorm(Kernel kernel, const Work& given, const Card& card) {
   const uint32_t resident = ChooseInstance(kernel, card, plan);
 
   // Blocks that take all the steps should fill one wave. Each section's last may be partly idle.
-  const bool sums_weights = kernel == Kernel::kNormBackward && work.HasWeights();
+  const bool is_backward = kernel == Kernel::kNormBackward;
   const auto is_used = [](const NormSection& s) { return s.Units() > 0; };
-  const double blocks = sums_weights
+  const double blocks = is_backward
                             ? card.multiprocessors * resident
                             : std::max(kStepThreads / plan.launch.block.x, kLeastStepBlocks);
   const double spare = std::count_if(tiling.sections, tiling.sections + kMaxParts, is_used) - 1;
   const double most_tokens = (blocks - spare) / BlocksPerToken(tiling);
   Token advance{};
-  if (kernel == Kernel::kNormBackward) {
+  if (is_backward) {
     advance = CutBackwardSteps(work, most_tokens, tiling);
   } else {
     tiling.tokens = TokenOrder::Of(work, kTurnBytes);
     tiling.step_tokens = CutEvenly(tiling.tokens.count, most_tokens, tiling);
   }
   CountStepBlocks(tiling);
-  tiling.block_steps = sums_weights ? tiling.steps : 1;
-  plan.launch.grid = {
-      CheckedCount(int64_t{tiling.steps} / tiling.block_steps * tiling.step_blocks.divisor())};
+  const int64_t grid_steps = is_backward ? 1 : tiling.steps;
+  plan.launch.grid = {CheckedCount(grid_steps * tiling.step_blocks.divisor())};
 
   tiling.cos_to_sin = reinterpret_cast<intptr_t>(work.angles.sin.data) -
                       reinterpret_cast<intptr_t>(work.angles.cos.data);
+  tiling.stages_through_l1 = !HasWholeRuns(work);
   tiling.steps_ahead = StepsAhead(plan, resident);
   if (tiling.steps_ahead > 0 && tiling.steps > tiling.steps_ahead) {
     tiling.prefetching_steps = tiling.steps - tiling.steps_ahead - 1;
   }
   for (int i = 0; i < kMaxParts; ++i) {
     tiling.one_step[i] = BytesOfSteps(work, work.parts[i], advance, 1);
-    tiling.to_prefetch[i] = BytesOfSteps(work, work.parts[i], advance, tiling.steps_ahead);
+    tiling.to_prefetch[i] =
+        BytesOfSteps(work, work.parts[i], advance, int64_t{tiling.steps_ahead} - 1);
   }
-  if (sums_weights) {
+  if (is_backward && work.HasWeights()) {
     plan.sum = PlanSumRows(work.dtype, WeightGradientOf(plan, 0), WeightGradientOf(plan, 1));
   }
   return plan;

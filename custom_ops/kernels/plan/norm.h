@@ -7,9 +7,9 @@
 //   section  Parts that share blocks. A block takes as many teams as fit, of whatever tokens.
 //   step     So many consecutive tokens, which some blocks of each section cover together.
 //
-// The grid has the blocks of one step after those of another. But in backward with a weight, one
-// step's blocks take all the steps, so that each thread can keep its sums. Backward's steps are cut
-// so that a thread's addresses move by a constant from one to the next.
+// In forward, the grid has the blocks of one step after those of another. In backward, one step's
+// blocks take all the steps, so that each thread can keep its sums for the weights. Backward's
+// steps are cut so that a thread's addresses move by a constant from one to the next.
 #pragma once
 
 #include "custom_ops/kernels/plan/sums.h"
@@ -17,18 +17,29 @@
 
 namespace fused_rope::plan {
 
-// In backward a thread keeps the weights of its slots, and their gradients, from step to step. Does
-// the instance have too few registers for that?
-constexpr bool KeepsWeightsInShared(const Instance& x) {
-  return x.kernel == Kernel::kNormBackward && x.threads > (BytesOf(x.dtype) == 2 ? 512 : 768);
+// In backward a thread keeps two *states* from step to step: the weights of its slots, and the sums
+// for their gradients. Returns how many are in shared memory: 1 is the weights, and 2 is both.
+constexpr int SharedStates(const Instance& x) {
+  using namespace tuning::norm;
+  if (BytesOf(x.dtype) > 2) return 0;
+  return (x.threads > kMostThreadsWithTwoStates) + (x.threads > kMostThreadsWithOneState);
 }
 
-// How many of a row's heads keep their own weights. If they share one, they cannot span heads.
+// How many of a row's heads keep their own states. If they share them, they cannot span heads.
 constexpr int StateHeads(const Instance& x) { return x.heads * x.width <= 8 ? x.heads : 1; }
+constexpr uint32_t StateBytes(const Instance& x) {
+  return StateHeads(x) * 2 * x.width * sizeof(float);
+}
 
-// The bytes that they take. An odd number of vectors has no bank conflicts.
-constexpr uint32_t WeightStateBytes(const Instance& x) {
-  return 2 * (StateHeads(x) * 2 * x.width) * sizeof(float) + kVectorBytes;
+// A thread's, in shared memory. An odd number of vectors has no bank conflicts.
+constexpr uint32_t SharedStateBytes(const Instance& x) {
+  return SharedStates(x) > 0 ? SharedStates(x) * StateBytes(x) | kVectorBytes : 0;
+}
+
+// Whether the data comes through shared memory. That costs narrow vectors more in instructions than
+// it saves in waiting, and beside both states it would leave L1 no room for the tables.
+constexpr bool IsStaged(const Instance& x) {
+  return x.kernel == Kernel::kNormBackward && x.width == WidestOf(x.dtype) && SharedStates(x) < 2;
 }
 
 struct NormSection {
@@ -81,7 +92,7 @@ struct NormPlace {
   bool has_token;  // But the last step may still overhang the end.
 };
 
-// Shared memory has the cells of cos and sin, and then what backward needs for the weights.
+// Shared memory has the cells of cos and sin, and then backward's staged data and states.
 struct NormTiling {
   NormSection sections[kMaxParts];
   NormRows rows[kMaxParts];
@@ -90,21 +101,23 @@ struct NormTiling {
   TokenOrder tokens;
   uint32_t step_tokens;
   uint32_t steps;
-  uint32_t block_steps;  // One, or all.
   uint32_t steps_ahead;  // Of the prefetch, if there is one.
 
   // Backward only.
   uint32_t prefetching_steps;  // Later ones would reach the last, which may overhang the end.
-  StepBytes one_step[kMaxParts], to_prefetch[kMaxParts];
+  StepBytes one_step[kMaxParts];
+  StepBytes to_prefetch[kMaxParts];  // From the next step, to which the thread has already moved.
+  uint32_t states_start;             // In shared memory.
+  bool stages_through_l1;            // See kLeastRunBytes.
 
   int64_t cos_to_sin;  // In bytes.
   uint32_t cell_bytes;
   uint32_t token_sums;  // How many the pieces of one token leave.
 
-  FUSED_ROPE_INLINE NormPlace PlaceOf(uint32_t block, uint32_t thread) const {
+  FUSED_ROPE_INLINE NormPlace PlaceOf(Kernel kernel, uint32_t block, uint32_t thread) const {
     NormPlace at;
-    const uint32_t in_step = step_blocks.Remainder(block);
-    at.step = step_blocks.Quotient(block);
+    at.step = kernel == Kernel::kNorm ? step_blocks.Quotient(block) : 0;
+    const uint32_t in_step = block - at.step * step_blocks.divisor();
     at.section = (in_step >= first_block[1]) + (in_step >= first_block[2]);
     at.block = in_step - first_block[at.section];
     const NormSection& s = sections[at.section];

@@ -14,6 +14,17 @@ uint32_t StaticBytes(const Instance& x) {
   return 2 * (kMaxTeams + kWarpThreads) * sums * sizeof(float) + (1 << 10);
 }
 
+// Backward's blocks end by adding up their sums for each weight, in place of all the rest.
+uint32_t LayOutSharedMemory(const Instance& x, uint32_t threads, uint32_t cells,
+                            NormTiling& tiling) {
+  tiling.cell_bytes = cells * CellPairs(x.width) * 4 * sizeof(float);
+  if (x.kernel == Kernel::kNorm) return tiling.cell_bytes;
+  const uint32_t staged_vectors = IsStaged(x) ? 4 * x.heads : 0;
+  tiling.states_start = tiling.cell_bytes + threads * staged_vectors * kVectorBytes;
+  return std::max(tiling.states_start + threads * SharedStateBytes(x),
+                  threads * kWeightedParts * StateBytes(x));
+}
+
 // Parts whose teams are alike share the first section, and so their angles. But in forward, one
 // that is only copied would wait for those, which matters unless the work is small.
 void FormSections(const Work& work, const Instance& instance, uint32_t most_threads,
@@ -77,12 +88,8 @@ uint32_t FillBlocks(uint32_t threads, const Card& card, NormPlan& plan) {
     cells = std::max(cells, tokens * s.token_cells);
   }
 
-  // With its weights in registers, backward still adds up their gradients in shared memory.
-  const uint32_t state = instance.kernel == Kernel::kNorm ? 0 : WeightStateBytes(instance);
-  plan.tiling.cell_bytes = cells * CellPairs(instance.width) * 4 * sizeof(float);
   plan.launch.block = {threads};
-  plan.launch.shared_bytes =
-      plan.tiling.cell_bytes + threads * (KeepsWeightsInShared(instance) ? state : state / 2);
+  plan.launch.shared_bytes = LayOutSharedMemory(instance, threads, cells, plan.tiling);
   return std::min({std::min<uint32_t>(instance.threads, card.max_threads) / threads,
                    card.max_blocks,
                    card.shared_bytes / (plan.launch.shared_bytes + StaticBytes(instance))});
@@ -134,7 +141,8 @@ uint32_t LayOutBlocks(const Instance& instance, const Card& card, bool allows_pi
   NormTiling& tiling = plan.tiling;
   plan.launch.instance = instance;
   // Smaller pieces, for as long as the card's shared memory is too small for one.
-  for (uint32_t most = instance.threads; most % kWarpThreads == 0; most /= 2) {
+  for (uint32_t most = allows_pieces ? kPieceThreads : instance.threads; most % kWarpThreads == 0;
+       most /= 2) {
     tiling = {};
     FormSections(plan.work, instance, most, tiling);
     FormTeams(most, tiling);

@@ -58,24 +58,39 @@ constexpr uint32_t kTilesAhead = kThreadsAhead / rotate::kBlockThreads * 3 / 2;
 // On an H100, memory bounds the norm. On an H200, L2 is nine tenths busy in both directions, and
 // instructions issue in half of the cycles or more. They are the bound with vectors narrower than
 // 16 bytes, with few heads that compute their angles, and in backward across heads, where a block
-// waits at a barrier in each step. Backward also takes about 5 microseconds at any size: its first
-// loads, each block's sums for the weights, and a second kernel that adds those up.
+// waits at a barrier in each step. Elsewhere backward's loop keeps up with a copy, but about 3.5
+// microseconds are fixed: each block's sums for the weights, and the kernel that adds those up.
 namespace norm {
 
 // A card is *fast* if a multiprocessor's share of the bandwidth is more. An H100's is 25e9, and an
-// H200's 36e9. Fast cards gain from long rows and many threads, where the others lose 2 to 3%.
+// H200's 36e9. Fast cards gain from long rows in forward, where the others lose 2 to 3%.
 constexpr double kFastBytesPerSecond = 30e9;
 
-// Of the data. Up to the first, a call waits on latency alone, which is least with one head for
-// each thread. From the second, long rows and more threads repay their slower start and end.
-constexpr int64_t kSmallBytes = 4 << 20, kLargeBytes = 40 << 20;
+// Of the data. Up to *small*, forward waits on latency alone, which is least with one head for each
+// thread. From *large*, long rows repay their slower start and end.
+constexpr int64_t kSmallBytes = 4 << 20, kSmallBytesWithWideTables = 3 << 20;
+constexpr int64_t kMediumBytes = 24 << 20, kLargeBytes = 40 << 20;
 
 // Instances for vectors this narrow are rarely needed. So that one serves every source of angles,
 // they copy tables into cells too. instances.h must agree.
 constexpr int kCellsForTablesBytes = 4;
 
 // How full rows must be. Absent heads take registers, and in backward instructions too.
-constexpr int kLeastRowPercent = 70, kLeastWidestBackwardRowPercent = 90;
+constexpr int kLeastRowPercent = 70;
+
+// On 16-bit data, backward with more threads than these keeps fewer of its states in registers.
+constexpr int kMostThreadsWithTwoStates = 512, kMostThreadsWithOneState = 640;
+
+// What a resident thread of backward is worth with 0, 1 and 2 states in shared memory. Below
+// kMediumBytes there are too few steps to repay putting them there.
+constexpr float kThreadWorth[] = {1, 0.9f, 0.48f}, kThreadWorthIfShort[] = {1, 0.7f, 0.4f};
+
+// Copies that bypass L1 leave it to the tables. But they fetch a sector once for each vector that
+// asks for it, so they pay only for runs of whole sectors that are this long.
+constexpr int kLeastRunBytes = 64;
+
+// Of a piece. Small ones share a multiprocessor, and so hide each other's barriers.
+constexpr int kPieceThreads = 128;
 
 // Where parts have at most kFewHeads, batches that share angles are treated as further heads. Only
 // a few are, as each is another stream through memory.
@@ -92,7 +107,7 @@ constexpr float kForwardBlockLoss = 0.6f, kBackwardBlockLoss = 0.3f;
 
 // Across heads, each of backward's blocks leaves a row as long as the weight. With small blocks
 // those are megabytes, which cost work that is not large a tenth of its time.
-constexpr uint32_t kLeastThreadsWithLongSums = 256;
+constexpr uint32_t kLeastThreadsWithLongSums = 384;
 
 // A step is long enough that it matters little if each section's last block is mostly idle.
 constexpr uint32_t kStepThreads = 8192, kLeastStepBlocks = 16;

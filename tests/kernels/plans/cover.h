@@ -118,9 +118,10 @@ inline void CoverNorm(const NormPlan& plan, Outputs& outputs) {
   const NormTiling& tiling = plan.tiling;
   const Instance& instance = plan.launch.instance;
   const bool is_backward = instance.kernel == Kernel::kNormBackward;
+  const uint32_t block_steps = is_backward ? tiling.steps : 1;
   for (uint32_t block = 0; block < plan.launch.grid.x; ++block) {
     for (uint32_t thread = 0; thread < plan.launch.block.x; ++thread) {
-      const NormPlace at = tiling.PlaceOf(block, thread);
+      const NormPlace at = tiling.PlaceOf(instance.kernel, block, thread);
       const Part& part = plan.work.parts[at.part];
       const bool are_adjacent = is_backward && plan.work.from_adjacent;
       const Starts starts =
@@ -129,9 +130,9 @@ inline void CoverNorm(const NormPlan& plan, Outputs& outputs) {
       Token first, token;
       if (!at.has_token || !tiling.tokens.Locate(at.step * tiling.step_tokens + at.token, first))
         continue;
-      for (uint32_t step = 0; step < tiling.block_steps; ++step) {
+      for (uint32_t step = 0; step < block_steps; ++step) {
         if (!tiling.tokens.Locate((at.step + step) * tiling.step_tokens + at.token, token)) {
-          Expect(step + 1 == tiling.block_steps, "a step before the last overhangs the end");
+          Expect(step + 1 == block_steps, "a step before the last overhangs the end");
           break;
         }
         const int64_t moved = part.x.strides.OfToken(token) - part.x.strides.OfToken(first);
