@@ -54,8 +54,10 @@ def test_tables_that_lie_differently(rng, pairing, window):
 @pytest.mark.parametrize(
     ("spans", "pairing", "table_batches"), [("hh", "half", 1), ("aa", "adjacent", 2)]
 )
-def test_work_that_is_large_enough_for_long_rows(rng, source, spans, pairing, table_batches):
-    problem = Problem(rng, (2, 2203), (30, 8), 128, spans, "bfloat16")
+def test_work_that_is_large_enough_for_long_rows_or_lockstep(
+    rng, source, spans, pairing, table_batches
+):
+    problem = Problem(rng, (2, 4327), (30, 8), 128, spans, "bfloat16")
     check(rng, problem, source, pairing, table_batches=table_batches)
 
 

@@ -142,6 +142,7 @@ __global__ void __launch_bounds__(Listed::kInstance.threads, 1)
     // answers in order, so the tables go before the next step's data.
     Data gradient[kHeads] = {}, x[kHeads] = {};
     typename NormAngles<Listed>::Coefficients coefficients;
+    if (NormFeed<Thread>::kIsStaged && tiling.is_in_lockstep) __syncthreads();
     feed.Take(gradient, x);
     angles.Load(coefficients);
     if (has_next) {

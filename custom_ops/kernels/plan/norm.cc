@@ -47,8 +47,7 @@ bool RowsSuit(const Instance& x, const Work& work, const Card& card) {
 
   // Long rows are for work that takes many registers, or many instructions for each byte.
   const bool is_dear = has_wide_tables || work.SpansHeads() || work.parts[0].y_is_float8;
-  const bool is_fast = card.bytes_per_second > kFastBytesPerSecond * card.multiprocessors;
-  return is_dear && is_fast && DataBytes(work) >= kLargeBytes;
+  return is_dear && IsFast(card) && DataBytes(work) >= kLargeBytes;
 }
 
 // Of the plan's instance, if a multiprocessor holds `resident` of its blocks. 0 is unsuitable.
@@ -57,7 +56,8 @@ float MeritOf(const NormPlan& plan, uint32_t resident, const Card& card) {
   if (x.heads > 1 && RowPercent(plan.work, x.heads) < kLeastRowPercent) return 0;
   if (x.width < WidestOf(x.dtype)) return 1;
   if (x.kernel == Kernel::kNorm) return RowsSuit(x, plan.work, card);
-  const auto& worth = DataBytes(plan.work) < kMediumBytes ? kThreadWorthIfShort : kThreadWorth;
+  const bool threads_are_scarce = IsFast(card) && DataBytes(plan.work) >= kMediumBytes;
+  const auto& worth = threads_are_scarce ? kThreadWorthIfScarce : kThreadWorth;
   return resident * plan.launch.block.x * worth[SharedStates(x)];
 }
 
@@ -230,7 +230,8 @@ NormPlan PlanNorm(Kernel kernel, const Work& given, const Card& card) {
 std::ostream& operator<<(std::ostream& out, const NormPlan& plan) {
   const NormTiling& tiling = plan.tiling;
   out << plan.work << ": " << plan.launch << " steps " << tiling.steps << " of "
-      << tiling.step_tokens << " tokens, prefetch " << tiling.steps_ahead << ", teams";
+      << tiling.step_tokens << " tokens, prefetch " << tiling.steps_ahead
+      << (tiling.is_in_lockstep ? ", lockstep" : "") << ", teams";
   for (const NormSection& s : tiling.sections) {
     if (s.Units() > 0) out << ' ' << s.block_teams << 'x' << s.team_threads.divisor();
     if (s.IsCut()) out << " in " << s.pieces.divisor() << " pieces";

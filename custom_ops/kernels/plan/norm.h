@@ -108,6 +108,7 @@ struct NormTiling {
   StepBytes one_step[kMaxParts];
   StepBytes to_prefetch[kMaxParts];  // From the next step, to which the thread has already moved.
   uint32_t states_start;             // In shared memory.
+  bool is_in_lockstep;               // See kLockstepBytes.
   bool stages_through_l1;            // See kLeastRunBytes.
 
   int64_t cos_to_sin;  // In bytes.

@@ -95,11 +95,18 @@ uint32_t FillBlocks(uint32_t threads, const Card& card, NormPlan& plan) {
                    card.shared_bytes / (plan.launch.shared_bytes + StaticBytes(instance))});
 }
 
-uint32_t LeastThreads(const NormPlan& plan) {
+bool WantsLockstep(const NormPlan& plan, const Card& card) {
+  const Instance& x = plan.launch.instance;
+  return IsStaged(x) && x.tables == Tables::kLikeData && !plan.tiling.HasBarriers() &&
+         !IsFast(card) && DataBytes(plan.work) >= kLockstepBytes;
+}
+
+uint32_t LeastThreads(const NormPlan& plan, const Card& card) {
   const Instance& x = plan.launch.instance;
   const bool is_forward = x.kernel == Kernel::kNorm;
-  if (!is_forward && plan.work.SpansHeads() && DataBytes(plan.work) < kLargeBytes) {
-    return kLeastThreadsWithLongSums;
+  const bool needs_blocks = IsFast(card) && DataBytes(plan.work) >= kLargeBytes;
+  if (plan.tiling.is_in_lockstep || (!is_forward && plan.work.SpansHeads() && !needs_blocks)) {
+    return kLeastLoneBlockThreads;
   }
   const bool may_be_small = x.tables != Tables::kNone && (is_forward || plan.tiling.HasBarriers());
   return may_be_small ? kLeastSmallBlockThreads : kLeastBlockThreads;
@@ -109,7 +116,7 @@ uint32_t LeastThreads(const NormPlan& plan) {
 // threads count for more than absent ones, as they take instructions.
 uint32_t FillBestBlocks(uint32_t most_threads, const Card& card, NormPlan& plan) {
   const bool is_forward = plan.launch.instance.kernel == Kernel::kNorm;
-  uint32_t least = std::min(LeastThreads(plan), most_threads);
+  uint32_t least = std::min(LeastThreads(plan, card), most_threads);
   for (const NormSection& s : plan.tiling.sections)
     least = std::max(least, s.team_threads.divisor());
   const float loss = is_forward ? kForwardBlockLoss : kBackwardBlockLoss;
@@ -146,6 +153,7 @@ uint32_t LayOutBlocks(const Instance& instance, const Card& card, bool allows_pi
     tiling = {};
     FormSections(plan.work, instance, most, tiling);
     FormTeams(most, tiling);
+    tiling.is_in_lockstep = WantsLockstep(plan, card);
     const auto is_cut = [](const NormSection& s) { return s.IsCut(); };
     if (!allows_pieces && std::any_of(tiling.sections, tiling.sections + kMaxParts, is_cut)) break;
     if (const uint32_t resident = FillBestBlocks(most, card, plan)) return resident;

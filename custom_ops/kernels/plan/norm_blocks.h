@@ -5,6 +5,10 @@
 
 namespace fused_rope::plan {
 
+inline bool IsFast(const Card& card) {
+  return card.bytes_per_second > tuning::norm::kFastBytesPerSecond * card.multiprocessors;
+}
+
 // Sets the plan's instance, block, shared memory, sections and rows. Returns how many such blocks a
 // multiprocessor holds: none if they do not fit, or would need pieces where none are allowed.
 uint32_t LayOutBlocks(const Instance& instance, const Card& card, bool allows_pieces,

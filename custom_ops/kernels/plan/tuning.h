@@ -63,7 +63,7 @@ constexpr uint32_t kTilesAhead = kThreadsAhead / rotate::kBlockThreads * 3 / 2;
 namespace norm {
 
 // A card is *fast* if a multiprocessor's share of the bandwidth is more. An H100's is 25e9, and an
-// H200's 36e9. Fast cards gain from long rows in forward, where the others lose 2 to 3%.
+// H200's 36e9. Fast cards gain from long rows and many threads, where the others lose 2 to 4%.
 constexpr double kFastBytesPerSecond = 30e9;
 
 // Of the data. Up to *small*, forward waits on latency alone, which is least with one head for each
@@ -81,9 +81,9 @@ constexpr int kLeastRowPercent = 70;
 // On 16-bit data, backward with more threads than these keeps fewer of its states in registers.
 constexpr int kMostThreadsWithTwoStates = 512, kMostThreadsWithOneState = 640;
 
-// What a resident thread of backward is worth with 0, 1 and 2 states in shared memory. Below
-// kMediumBytes there are too few steps to repay putting them there.
-constexpr float kThreadWorth[] = {1, 0.9f, 0.48f}, kThreadWorthIfShort[] = {1, 0.7f, 0.4f};
+// What a resident thread of backward is worth with 0, 1 and 2 states in shared memory. The first
+// list is for fast cards from kMediumBytes on. With less data, too few steps repay moving a state.
+constexpr float kThreadWorthIfScarce[] = {1, 0.9f, 0.48f}, kThreadWorth[] = {1, 0.7f, 0.4f};
 
 // Copies that bypass L1 leave it to the tables. But they fetch a sector once for each vector that
 // asks for it, so they pay only for runs of whole sectors that are this long.
@@ -105,9 +105,13 @@ constexpr uint32_t kLeastBusyPercent = 85;
 constexpr uint32_t kLeastBlockThreads = 128, kLeastSmallBlockThreads = 96;
 constexpr float kForwardBlockLoss = 0.6f, kBackwardBlockLoss = 0.3f;
 
-// Across heads, each of backward's blocks leaves a row as long as the weight. With small blocks
-// those are megabytes, which cost work that is not large a tenth of its time.
-constexpr uint32_t kLeastThreadsWithLongSums = 384;
+// A block this large has a multiprocessor to itself, which backward wants in two cases. Across
+// heads, each block leaves a row as long as the weight, and with small blocks those cost work that
+// is not large a tenth of its time. And on a card that is not fast, long work gains about 2% if a
+// multiprocessor's warps keep in step. Across heads they do. From kLockstepBytes on, a barrier is
+// added for that, unless computed angles or float32 tables need the warps to hide their latency.
+constexpr uint32_t kLeastLoneBlockThreads = 384;
+constexpr int64_t kLockstepBytes = 80 << 20;
 
 // A step is long enough that it matters little if each section's last block is mostly idle.
 constexpr uint32_t kStepThreads = 8192, kLeastStepBlocks = 16;
