@@ -83,6 +83,7 @@ constexpr int kMostThreadsWithTwoStates = 512, kMostThreadsWithOneState = 640;
 
 // What a resident thread of backward is worth with 0, 1 and 2 states in shared memory. The first
 // list is for fast cards from kMediumBytes on. With less data, too few steps repay moving a state.
+// An H100 does best with about 480 threads: with teams of 320, one is too few and two are too many.
 constexpr float kThreadWorthIfScarce[] = {1, 0.9f, 0.48f}, kThreadWorth[] = {1, 0.7f, 0.4f};
 
 // Copies that bypass L1 leave it to the tables. But they fetch a sector once for each vector that
