@@ -91,6 +91,8 @@ def run_widened(entry, arrays, dtype, backward=False):
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("name", IN_PROGRAMS)
 def test_results_keep_their_16_bits_under_the_predictors_mixed_precision(rng, name, dtype):
+    if dtype == "float16" and VERSION < (3, 2):
+        pytest.skip("this Paddle's cast to float16 truncates on the CPU")
     entry = CATALOGUE[name]
     arrays = entry.draw(rng, dtype)
     outputs = run_widened(entry, arrays, dtype)

@@ -22,11 +22,11 @@ for name in [*SCHEMAS, *(f"{name}_eager" for name in SCHEMAS), "fused_rope_recor
 
 
 def test_importing_registers_none_of_the_ops_twice():
-    """Before 3.2, Paddle logs a line for each recorder as it skips them."""
+    """Before 3.2, Paddle logs each recorder as it skips it, and from 3.0 its three orders too."""
     output = run_python("-c", "import os; os.dup2(1, 2); import fused_rope_paddle")
     lines = [line for line in output.splitlines() if "registered" in line]
-    is_old = (paddle.version.major, paddle.version.minor) in (("2", "6"), ("3", "0"), ("3", "1"))
-    assert len(lines) <= 2 * is_old
+    version = f"{paddle.version.major}.{paddle.version.minor}"
+    assert len(lines) <= {"2.6": 2, "3.0": 8, "3.1": 8}.get(version, 0)
     assert all("fused_rope_recorder" in line for line in lines)
 
 
