@@ -20,6 +20,7 @@ template <typename Thread>
 struct alignas(kVectorBytes) State {
   static constexpr int kHeads = StateHeads(Thread::kInstance);
   typename Thread::Values of_head[kHeads];
+  static_assert(sizeof(of_head) == StateBytes(Thread::kInstance));
 
   // How many of the thread's two are in shared memory, and the room that they take there.
   static constexpr int kShared = SharedStates(Thread::kInstance);

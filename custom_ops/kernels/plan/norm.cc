@@ -50,15 +50,14 @@ bool RowsSuit(const Instance& x, const Work& work, const Card& card) {
   return is_dear && IsFast(card) && DataBytes(work) >= kLargeBytes;
 }
 
-// Of the plan's instance, if a multiprocessor holds `resident` of its blocks. 0 is unsuitable.
-float MeritOf(const NormPlan& plan, uint32_t resident, const Card& card) {
-  const Instance& x = plan.launch.instance;
-  if (x.heads > 1 && RowPercent(plan.work, x.heads) < kLeastRowPercent) return 0;
+// Of an instance, if a multiprocessor holds so many of its threads. 0 is unsuitable.
+float MeritOf(const Instance& x, uint32_t threads, const Work& work, const Card& card) {
+  if (x.heads > 1 && RowPercent(work, x.heads) < kLeastRowPercent) return 0;
   if (x.width < WidestOf(x.dtype)) return 1;
-  if (x.kernel == Kernel::kNorm) return RowsSuit(x, plan.work, card);
-  const bool threads_are_scarce = IsFast(card) && DataBytes(plan.work) >= kMediumBytes;
+  if (x.kernel == Kernel::kNorm) return RowsSuit(x, work, card);
+  const bool threads_are_scarce = IsFast(card) && DataBytes(work) >= kMediumBytes;
   const auto& worth = threads_are_scarce ? kThreadWorthIfScarce : kThreadWorth;
-  return resident * plan.launch.block.x * worth[SharedStates(x)];
+  return threads * worth[SharedStates(x)];
 }
 
 // The first listed of those with the most merit, else the last that fits, and only else one that
@@ -67,17 +66,20 @@ uint32_t ChooseInstance(Kernel kernel, const Card& card, NormPlan& plan) {
   const Work& work = plan.work;
   const Instance widest = WidestInstance(kernel, work);
   for (const bool allows_pieces : {false, true}) {
-    const Instance* chosen = nullptr;
+    NormPlan trial = plan;
     float best = 0;
+    uint32_t chosen_resident = 0;
     for (const Instance& x : kInstances.Of(kernel)) {
       if (!x.IsLike(widest)) continue;
       if (kernel == Kernel::kNormBackward && StateHeads(x) < x.heads && work.SpansHeads()) continue;
-      const uint32_t resident = LayOutBlocks(x, card, allows_pieces, plan);
-      if (resident == 0) continue;
-      const float merit = MeritOf(plan, resident, card);
-      if (merit > best || best == 0) best = merit, chosen = &x;
+      // Every call is planned, so blocks are laid out only for an instance that could win.
+      const auto wins = [&](float merit) { return merit > best || best == 0; };
+      if (!wins(MeritOf(x, x.threads, work, card))) continue;
+      const uint32_t resident = LayOutBlocks(x, card, allows_pieces, trial);
+      const float merit = MeritOf(x, resident * trial.launch.block.x, work, card);
+      if (resident > 0 && wins(merit)) best = merit, chosen_resident = resident, plan = trial;
     }
-    if (chosen) return LayOutBlocks(*chosen, card, allows_pieces, plan);
+    if (chosen_resident > 0) return chosen_resident;
   }
   throw std::logic_error("no block of the norm fits this GPU");
 }
