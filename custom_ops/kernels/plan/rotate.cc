@@ -5,25 +5,6 @@ namespace {
 
 using namespace tuning::rotate;
 
-// One head of q and one of k, laid out alike, are two heads of q: they then share their angles.
-Work WithKAsHeadOfQ(Work work) {
-  Part &q = work.parts[0], &k = work.parts[1];
-  const auto are_alike = [](const Strides& a, const Strides& b) {
-    return a.batch == b.batch && a.seq == b.seq && a.element == b.element;
-  };
-  if (q.heads != 1 || k.heads != 1 || !are_alike(q.x.strides, k.x.strides) ||
-      !are_alike(q.y.strides, k.y.strides)) {
-    return work;
-  }
-  for (View Part::* view : {&Part::x, &Part::y}) {
-    const auto address = [&](const Part& x) { return reinterpret_cast<intptr_t>((x.*view).data); };
-    (q.*view).strides.head = (address(k) - address(q)) / BytesOf(work.dtype);
-  }
-  q.heads = q.heads_per_group = 2;
-  k.heads = 0;
-  return work;
-}
-
 bool IsFasterStaged(const Work& work, int width) {
   return width == 1 || (width == 2 && (work.Heads() < kUnstagedLeastHeads ||
                                        work.head_dim > kUnstagedWidestHead));
@@ -88,8 +69,7 @@ void PlanSlots(const Work& work, Launch& launch, RotateTiling& tiling) {
 RotatePlan PlanRotate(const Work& given, const Card& card) {
   // The kernel knows no groups of heads, so it is all batches or none.
   const bool all_fit = given.batch <= kMaxHeadExtent;
-  RotatePlan plan{
-      WithKAsHeadOfQ(WithBatchesAsHeads(given, 1, all_fit ? given.batch : 1)), {}, {}, {}};
+  RotatePlan plan{WithBatchesAsHeads(given, 1, all_fit ? given.batch : 1), {}, {}, {}};
   plan.launch.instance = WidestInstance(Kernel::kRotate, plan.work);
   const bool stages = card.has_bulk_copies && IsFasterStaged(plan.work, plan.launch.instance.width);
   if (!stages || !TryPlanStaged(plan.work, plan.launch, plan.staged)) {
