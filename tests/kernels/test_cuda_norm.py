@@ -61,6 +61,11 @@ def test_work_that_is_large_enough_for_long_rows_or_lockstep(
     check(rng, problem, source, pairing, table_batches=table_batches)
 
 
+@pytest.mark.huge
+def test_work_that_is_large_enough_for_two_waves(rng):
+    check(rng, Problem(rng, (3, 5101), (40, 8), 128, "aa", "bfloat16"), "tables", "half")
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("source", SOURCES)
 @pytest.mark.parametrize(("pairing", "window"), [("half", 48), ("adjacent", 128)])

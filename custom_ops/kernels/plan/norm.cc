@@ -91,6 +91,14 @@ bool LiesLikeOneSequence(const Work& work) {
          is_even(angles.sin) && is_even(angles.radians);
 }
 
+// How many of backward's blocks a multiprocessor should get, if it holds `resident` at a time.
+uint32_t BlocksOfMultiprocessor(const NormPlan& plan, const Card& card, uint32_t resident) {
+  const Launch& x = plan.launch;
+  const bool crowds_memory =
+      IsStaged(x.instance) && !IsFast(card) && x.block.x >= kLeastThreadsOfTwoWaves;
+  return crowds_memory && DataBytes(plan.work) >= kTwoWavesBytes ? 2 * resident : resident;
+}
+
 // Cuts `length` into steps of equal size, at most `most`. Returns that size.
 uint32_t CutEvenly(int64_t length, double most, NormTiling& tiling) {
   tiling.steps = CeilDiv(length, std::clamp<int64_t>(most, 1, length));
@@ -192,11 +200,11 @@ NormPlan PlanNorm(Kernel kernel, const Work& given, const Card& card) {
   NormTiling& tiling = plan.tiling;
   const uint32_t resident = ChooseInstance(kernel, card, plan);
 
-  // Blocks that take all the steps should fill one wave. Each section's last may be partly idle.
+  // Blocks that take all the steps should fill whole waves. Each section's last may be partly idle.
   const bool is_backward = kernel == Kernel::kNormBackward;
   const auto is_used = [](const NormSection& s) { return s.Units() > 0; };
   const double blocks = is_backward
-                            ? card.multiprocessors * resident
+                            ? card.multiprocessors * BlocksOfMultiprocessor(plan, card, resident)
                             : std::max(kStepThreads / plan.launch.block.x, kLeastStepBlocks);
   const double spare = std::count_if(tiling.sections, tiling.sections + kMaxParts, is_used) - 1;
   const double most_tokens = (blocks - spare) / BlocksPerToken(tiling);

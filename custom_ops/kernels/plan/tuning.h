@@ -83,7 +83,6 @@ constexpr int kMostThreadsWithTwoStates = 512, kMostThreadsWithOneState = 640;
 
 // What a resident thread of backward is worth with 0, 1 and 2 states in shared memory. The first
 // list is for fast cards from kMediumBytes on. With less data, too few steps repay moving a state.
-// An H100 does best with about 480 threads: with teams of 320, one is too few and two are too many.
 constexpr float kThreadWorthIfScarce[] = {1, 0.9f, 0.48f}, kThreadWorth[] = {1, 0.7f, 0.4f};
 
 // Copies that bypass L1 leave it to the tables. But they fetch a sector once for each vector that
@@ -113,6 +112,11 @@ constexpr float kForwardBlockLoss = 0.6f, kBackwardBlockLoss = 0.3f;
 // added for that, unless computed angles or float32 tables need the warps to hide their latency.
 constexpr uint32_t kLeastLoneBlockThreads = 384;
 constexpr int64_t kLockstepBytes = 80 << 20;
+
+// An H100 keeps up with a copy with 512 to 608 staged threads in a block, and not with 320 or 640.
+// Two waves of the last win back up to 6%, but only on long work: at 128 MiB they lose as much.
+constexpr uint32_t kLeastThreadsOfTwoWaves = 640;
+constexpr int64_t kTwoWavesBytes = 176 << 20;
 
 // A step is long enough that it matters little if each section's last block is mostly idle.
 constexpr uint32_t kStepThreads = 8192, kLeastStepBlocks = 16;
