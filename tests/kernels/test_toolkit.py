@@ -1,5 +1,6 @@
 """What depends on the card, the toolkit and the driver, as far as it shows without a GPU."""
 
+import re
 import shutil
 import subprocess
 
@@ -57,3 +58,17 @@ def test_launches_overlap_only_if_the_driver_can_capture_that(tmp_path):
     subprocess.run(["nvcc", "-std=c++17", f"-I{ROOT}", "probe.cu"], cwd=tmp_path, check=True)
     drivers = {"12000": 0, "12020": 0, "12030": 1, "13000": 1}
     assert {x: subprocess.run([tmp_path / "a.out", x]).returncode for x in drivers} == drivers
+
+
+@pytest.mark.slow
+def test_the_norms_backward_spills_only_with_1024_threads(tmp_path):
+    """One spilled word costs it up to 16%, and an edit that changes no arithmetic can cause one."""
+    if "release 13.0" not in subprocess.check_output(["nvcc", "--version"], text=True):
+        pytest.skip("the registers were fitted with nvcc 13.0")
+    source = ROOT / "custom_ops/kernels/cuda/norm_rotate_backward.cu"
+    command = ["nvcc", "-std=c++17", f"-I{ROOT}", "-arch=sm_90", "--cubin", "-Xptxas=-v", source]
+    log = subprocess.check_output(command, cwd=tmp_path, stderr=subprocess.STDOUT, text=True)
+    kernels = re.findall(r"(\d+) bytes spill stores.*\n.*Used (\d+) registers", log)
+    assert len(kernels) == log.count("Compiling entry function") > 0
+    # 1,024 threads leave each 64 registers.
+    assert [used for spilled, used in kernels if int(spilled) and int(used) > 64] == []

@@ -44,7 +44,6 @@ class NormFeed {
   using T = typename Thread::T;
   using Data = typename Thread::Data;
   static constexpr bool kIsStaged = IsStaged(Thread::kInstance);
-  static_assert(!kIsStaged || Thread::kHeads == 1, "the stage has room for one head");
 
   __device__ explicit NormFeed(const Thread& thread)
       : thread_(thread),
@@ -64,8 +63,8 @@ class NormFeed {
   __device__ void Stage() const {
     if constexpr (!kIsStaged) return;
     const auto copy_both = [&](bool through_l1) {
-      Copy(stage_, y_, thread_.in_y, through_l1);
-      if (thread_.normalises) Copy(stage_ + kRow, x_, thread_.in_x, through_l1);
+      Copy(stage_, y_, part_.y.strides, thread_.in_y, through_l1);
+      if (thread_.normalises) Copy(stage_ + kRow, x_, part_.x.strides, thread_.in_x, through_l1);
     };
     thread_.tiling.stages_through_l1 ? copy_both(true) : copy_both(false);
     EndCopies();
@@ -74,8 +73,12 @@ class NormFeed {
   __device__ void Take(Data (&gradient)[Thread::kHeads], Data (&x)[Thread::kHeads]) const {
     if constexpr (kIsStaged) {
       AwaitCopies();
-      gradient[0] = Data::Read(stage_, {0, kVector}, 1);
-      if (thread_.normalises) x[0] = Data::Read(stage_ + kRow, {0, kVector}, 1);
+#pragma unroll
+      for (int h = 0; h < Thread::kHeads; ++h) {
+        const T* const head = stage_ + 2 * h * kVector;
+        gradient[h] = Data::Read(head, {0, kVector}, 1);
+        if (thread_.normalises) x[h] = Data::Read(head + kRow, {0, kVector}, 1);
+      }
     } else {
       thread_.Read(gradient, y_, part_.y.strides, thread_.in_y);
       if (thread_.normalises) thread_.Read(x, x_, part_.x.strides, thread_.in_x);
@@ -88,13 +91,15 @@ class NormFeed {
   }
 
  private:
-  // In elements. A warp's stage is [gradient and x, two vectors, lanes].
-  static constexpr int kVector = kWarpThreads * Thread::kWidth, kRow = 2 * kVector;
+  // In elements. A warp's stage is [gradient and x, heads, two vectors, lanes].
+  static constexpr int kVector = kWarpThreads * Thread::kWidth, kRow = Thread::kHeads * 2 * kVector;
 
-  __device__ static void Copy(T* to, const T* head, Starts starts, bool through_l1) {
-    head = Settled(head);
-    StartCopy(to, head + starts.first, through_l1);
-    StartCopy(to + kVector, head + starts.second, through_l1);
+  __device__ void Copy(T* to, const T* row, const Strides& strides, Starts starts,
+                       bool through_l1) const {
+    thread_.ForEachHead(row, thread_.HeadStep(strides), [&](int h, const T* head) {
+      StartCopy(to + 2 * h * kVector, head + starts.first, through_l1);
+      StartCopy(to + (2 * h + 1) * kVector, head + starts.second, through_l1);
+    });
   }
 
   const Thread& thread_;

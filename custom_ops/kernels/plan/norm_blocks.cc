@@ -19,7 +19,7 @@ uint32_t LayOutSharedMemory(const Instance& x, uint32_t threads, uint32_t cells,
                             NormTiling& tiling) {
   tiling.cell_bytes = cells * CellPairs(x.width) * 4 * sizeof(float);
   if (x.kernel == Kernel::kNorm) return tiling.cell_bytes;
-  const uint32_t staged_vectors = IsStaged(x) ? 4 : 0;  // Two of the gradient, and two of x.
+  const uint32_t staged_vectors = IsStaged(x) ? 4 * x.heads : 0;
   tiling.states_start = tiling.cell_bytes + threads * staged_vectors * kVectorBytes;
   return std::max(tiling.states_start + threads * SharedStateBytes(x),
                   threads * kWeightedParts * StateBytes(x));
